@@ -1,0 +1,163 @@
+"""The `labelmill` command. Each command parses its arguments and calls the function of the same name."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from .. import jobs
+from .console import note, print_result
+
+app = typer.Typer(
+    help="Pack images, train a student with an EMA teacher, and label the pool. Locations are paths or URLs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Workers = Annotated[int | None, Option(help="Worker processes. Default: one for each GPU.", metavar="N")]
+Settings = Annotated[list[str] | None, Option("--set", help="Change a setting. Repeatable.", metavar="KEY=VALUE")]
+Model = Annotated[str, Argument(help="A run or a weights file.")]
+Labels = Annotated[str, Argument(help="The output of `label`.")]
+
+
+@app.command()
+def demo(out: Annotated[str, Option(help="Where to work.", metavar="DIR")] = "labelmill-demo", as_json: Json = False) -> None:
+    """Draw synthetic scenes, then pack, train, label and picture the result."""
+    _run("demo", as_json, out)
+
+
+@app.command()
+def pack(
+    source: Annotated[str, Argument(help="A folder or prefix of images.")],
+    dataset: Annotated[str, Argument(help="The data set to make, or to add to.")],
+    masks: Annotated[str | None, Option(help="Masks named as their images are.", metavar="DIR")] = None,
+    split_list: Annotated[
+        str | None, Option("--list", help="Lines of 'image' or 'image mask', relative to SOURCE.", metavar="FILE")
+    ] = None,
+    classes: Annotated[str | None, Option(help="One class name on each line.", metavar="FILE")] = None,
+    split: Annotated[str | None, Option(help="The part of a public data set, such as train.", metavar="NAME")] = None,
+    ignore: Annotated[list[str] | None, Option(help="A mask value to ignore, as 255 is.", metavar="N")] = None,
+    maps: Annotated[list[str] | None, Option("--map", help="Turn a mask value into a class.", metavar="FROM=TO")] = None,
+    unlabeled: Annotated[bool, Option("--unlabeled", help="Leave any masks out.")] = False,
+    task: Annotated[str, Option(help="What the labels are for.", metavar="NAME")] = "segmentation",
+    shard_size: Annotated[int | None, Option(help="Images in a tar. Default: up to 1,000.", metavar="IMAGES")] = None,
+    max_bad: Annotated[float, Option(help="The share of corrupt images past which to fail.", metavar="SHARE")] = 0.1,
+    workers: Annotated[int | None, Option(help="Worker processes. Default: by the source's size.", metavar="N")] = None,
+    as_json: Json = False,
+) -> None:
+    """Pack images and masks into WebDataset tars with a Parquet index."""
+    _run(
+        "pack",
+        as_json,
+        source,
+        dataset,
+        masks=masks,
+        list=split_list,
+        classes=classes,
+        split=split,
+        ignore=ignore or [],
+        map=maps or [],
+        unlabeled=unlabeled,
+        task=task,
+        shard_size=shard_size,
+        max_bad=max_bad,
+        workers=workers,
+    )
+
+
+@app.command()
+def inspect(
+    location: Annotated[str, Argument(help="A data set, a run, labels or a weights file.")],
+    verify: Annotated[bool, Option("--verify", help="Read every byte and compare it with its checksum.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Summarise something that Labelmill stored."""
+    _run("inspect", as_json, location, verify=verify)
+
+
+@app.command()
+def train(
+    recipe: Annotated[str | None, Argument(help="A built-in name, such as unimatch-v2-coco, or a YAML file.")] = None,
+    *,
+    labeled: Annotated[str, Option(help="The labelled data set.", metavar="DATASET")],
+    unlabeled: Annotated[list[str] | None, Option(help="A pool. Repeatable.", metavar="DATASET")] = None,
+    val: Annotated[str | None, Option(help="The validation set.", metavar="DATASET")] = None,
+    out: Annotated[str, Option(help="The run to start or continue.", metavar="RUN")],
+    steps: Annotated[int | None, Option(help="Length of the run. Default: by the pools' size.", metavar="N")] = None,
+    workers: Workers = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Train a student and its EMA teacher. Running it again continues the run."""
+    datasets = {"labeled": labeled, "unlabeled": unlabeled or [], "val": val}
+    _run("train", as_json, recipe, **datasets, out=out, steps=steps, workers=workers, settings=settings or [])
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    dataset: Annotated[str, Argument(help="A labelled data set.")],
+    workers: Workers = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model: mIoU and the IoU of each class."""
+    _run("eval", as_json, model, dataset, workers=workers, settings=settings or [])
+
+
+@app.command()
+def label(
+    model: Model,
+    pool: Annotated[str, Argument(help="The data set to label.")],
+    labels: Annotated[str, Argument(help="Where masks, confidence maps and statistics go.")],
+    workers: Workers = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Label a pool. Running it again does only what is missing."""
+    _run("label", as_json, model, pool, labels, workers=workers, settings=settings or [])
+
+
+@app.command()
+def stats(
+    labels: Labels,
+    threshold: Annotated[float, Option(help="The confidence at which a pixel counts as kept.", metavar="T")] = 0.95,
+    as_json: Json = False,
+) -> None:
+    """Summarise the confidence of a labelled pool."""
+    _run("stats", as_json, labels, threshold=threshold)
+
+
+@app.command()
+def export(
+    source: Annotated[str, Argument(help="Labels or a labelled data set.")],
+    dest: Annotated[str, Argument(help="A new folder or prefix.")],
+    form: Annotated[str, Option("--format", help="png: one index PNG for each image.", metavar="NAME")] = "png",
+    as_json: Json = False,
+) -> None:
+    """Write masks out under their images' names."""
+    _run("export", as_json, source, dest, format=form)
+
+
+def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
+    try:
+        result = getattr(jobs, command)(*arguments, **options)
+    except (jobs.UserError, OSError) as error:
+        note(f"Error: {error}", "red")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        note("Stopped. Run the same command again to continue.")
+        sys.exit(130)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        print_result(result)
+
+
+def main() -> None:
+    app(prog_name="labelmill")

@@ -1,0 +1,43 @@
+"""`labelmill eval`."""
+
+import time
+from functools import partial
+from typing import Any
+
+from ..pipeline.config import Config
+from ..pipeline.model_files import ModelFile, require_truth
+from ..storage.dataset import Dataset
+from ..storage.errors import DamagedError, check_bad_share
+from ..storage.location import Where
+from .actors import SetAside, Work, run_units
+from .cluster import check_worker_count
+from .console import Result, progress, skipped_fields, timing
+from .settings import Settings, read_settings
+
+UNIT_IMAGES = 128
+
+
+def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: Settings | None = None) -> Result:
+    """Score a model on a labelled data set, each image once and at its own size."""
+    began = time.monotonic()
+    check_worker_count(workers)
+    config = Config.parse(read_settings(settings), "eval")
+    file, truth = ModelFile.open(model), Dataset.open(dataset)
+    require_truth(truth, file.card.classes, str(file.location))
+    from ..pipeline.inference import Tally
+    from ..pipeline.tasks import TASKS
+    from ..pipeline.workers import Evaluator
+
+    size = min(UNIT_IMAGES, -(-len(truth) // (workers or 4)))
+    units = [range(start, min(start + size, len(truth))) for start in range(0, len(truth), size)]
+    work: Work[Any] = Work(partial(Evaluator, file, config, truth), units, len, runs_network=True)
+    tally = Tally()
+    with progress("Evaluating", len(truth)) as bar:
+        for _, outcome in run_units(work, workers, bar):
+            if isinstance(outcome, SetAside):
+                raise DamagedError(f"Cannot score {truth.location}: {outcome.reason}. Restore it, or pack it again.")
+            tally += outcome
+    check_bad_share(tally.skipped, len(truth), config.max_bad, "--set max_bad=SHARE")
+    result = {"model": file.location.url, "role": file.card.role, "step": file.card.step, "images": tally.images}
+    scores = TASKS[file.card.task].scores(tally.total, file.card.classes)
+    return result | skipped_fields(tally.skipped) | scores | timing(began, tally.images)

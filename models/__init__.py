@@ -1,0 +1,1 @@
+"""Networks alone: encoders, heads and weight files. Imports neither Ray nor storage."""

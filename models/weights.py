@@ -1,0 +1,67 @@
+"""Weight files: safetensors that carry all that is needed to use them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VERSION = 1
+
+
+class WeightsError(ValueError):
+    """A file that is not the weights it should be. The message reads on from the file's name."""
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a network is, how images are prepared for it, and where its weights came from."""
+
+    task: str
+    encoder: str
+    classes: list[str]
+    crop: int
+    inference: str = "auto"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    role: str = "student"
+    step: int = 0
+    score: float | None = None  # on the run's validation set
+
+
+def save_tensors(path: Path, kind: str, tensors: "Mapping[str, Tensor]", fields: dict[str, Any]) -> None:
+    from safetensors.torch import save_file
+
+    # Copies, because training keeps its parameters as views of one buffer, which safetensors refuses.
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(plain, path, {"labelmill": json.dumps({"format": f"labelmill-{kind}", "version": VERSION} | fields)})
+    path.chmod(mode)  # safetensors makes the file private, whatever the umask
+
+
+def read_fields(path: Path, kind: str) -> dict[str, Any]:
+    """The description in a file's header. Needs no torch."""
+    try:
+        with safe_open(path, "numpy") as file:
+            fields = json.loads((file.metadata() or {}).get("labelmill", "{}"))
+    except (SafetensorError, ValueError) as error:
+        raise WeightsError(f"is not a whole safetensors file ({error})") from error
+    if fields.pop("format", None) != f"labelmill-{kind}":
+        raise WeightsError(f"is not a Labelmill {kind} file")
+    if (version := fields.pop("version")) > VERSION:
+        raise WeightsError(f"has format version {version}, which needs a newer Labelmill")
+    return fields
+
+
+def save_weights(path: Path, card: ModelCard, tensors: "Mapping[str, Tensor]") -> None:
+    save_tensors(path, "weights", tensors, asdict(card))
+
+
+def read_card(path: Path) -> ModelCard:
+    return ModelCard(**read_fields(path, "weights"))

@@ -1,0 +1,139 @@
+"""One worker's batches: read by byte range and cropped on threads, ahead of need."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..storage.dataset import Dataset
+from ..storage.errors import BadImageError, DamagedError, UserError
+from ..storage.index import Sample
+from .config import Fitted
+from .hardware import Worker
+from .sampling import Purpose, Stream, slot_rng, worker_slots
+
+CACHED_BYTES = 512 << 20  # a labelled set up to this size is read only once
+SAMPLES_AHEAD = 64
+REMOTE_THREADS = 32  # a request to an object store is mostly waiting
+STAND_IN_TRIES = 100
+
+T = TypeVar("T")
+WeakView = Callable[[Sample, int, np.random.Generator], dict[str, np.ndarray]]
+
+
+@dataclass
+class Batch:
+    """A worker's slots of one step."""
+
+    labeled: dict[str, Tensor]
+    unlabeled: dict[str, Tensor] = field(default_factory=dict)
+    rngs: list[np.random.Generator] = field(default_factory=list)  # the method's, one for each unlabelled slot
+    names: list[str] = field(default_factory=list)
+    bad: dict[str, str] = field(default_factory=dict)  # corrupt samples that were replaced, with reasons
+
+
+class Drawn(NamedTuple):
+    name: str
+    view: dict[str, np.ndarray]
+    bad: dict[str, str]
+
+
+class Feed:
+    """The weak views of one stream: the labelled set, or the pools."""
+
+    def __init__(self, datasets: Sequence[Dataset], purpose: Purpose, config: Fitted, view: WeakView) -> None:
+        self._datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
+        is_labeled = purpose == Purpose.LABELED
+        self._parts = datasets[0].manifest.parts if is_labeled else ["image"]
+        weights = None if is_labeled else config.pool_weights
+        self.stream = Stream([len(dataset) for dataset in datasets], weights, (config.seed, int(purpose)))
+        size = sum(d.index[f"{part}_size"].to_numpy().sum() for d in datasets for part in self._parts)
+        self._sample = cache(self._read) if is_labeled and size <= CACHED_BYTES else self._read
+
+    def draw(self, step: int, slot: int, position: int) -> Drawn:
+        rng = slot_rng(self._config.seed, self._purpose, step, slot)
+        source, row = self.stream[position]
+        dataset, bad = self._datasets[source], {}
+        for _ in range(STAND_IN_TRIES):
+            name = dataset.index["name"][row].as_py()
+            try:
+                return Drawn(name, self._view(self._sample(source, row), self._config.crop, rng), bad)
+            except (BadImageError, DamagedError) as error:
+                bad[f"{name} in {dataset.location}"] = str(error)
+                row = int(rng.integers(len(dataset)))
+        raise UserError(f"{dataset.location} gave only corrupt images. Check it with `labelmill inspect --verify`.")
+
+    def _read(self, source: int, row: int) -> Sample:
+        dataset = self._datasets[source]
+        return dataset.read(dataset.row(row, self._parts))
+
+
+class Loader:
+    def __init__(self, labeled: Dataset, pools: Sequence[Dataset], config: Fitted, view: WeakView, worker: Worker):
+        self._config, self._worker = config, worker
+        self._feeds = [Feed([labeled], Purpose.LABELED, config, view)]
+        if pools:
+            self._feeds.append(Feed(pools, Purpose.UNLABELED, config, view))
+        is_local = all(dataset.location.is_local for dataset in (labeled, *pools))
+        self._threads = min(8, worker.cpus) if is_local else REMOTE_THREADS
+
+    def draws(self, steps: int) -> tuple[int, int]:
+        """How many labelled and unlabelled samples the first `steps` steps take, over all workers."""
+        config = self._config
+        with_pool = 0 if config.method == "supervised" else max(0, steps - config.burn_in)
+        return config.batch * (2 * steps - with_pool), config.batch * with_pool
+
+    def distinct(self, steps: int) -> tuple[int, int]:
+        """How many different labelled and unlabelled images those are."""
+        counts = [feed.stream.distinct(draws) for feed, draws in zip(self._feeds, self.draws(steps), strict=False)]
+        return counts[0], sum(counts[1:])
+
+    def batches(self, start: int) -> Generator[Batch, None, None]:
+        """The batches of steps `start` onwards, on the worker's device."""
+        threads = ThreadPoolExecutor(self._threads, "loader")
+        steps_ahead = max(2, SAMPLES_AHEAD * self._worker.count // (2 * self._config.batch))
+        try:
+            submitted = (self._submit(step, threads) for step in range(start, self._config.steps))
+            for step, futures in enumerate(held_back(submitted, steps_ahead), start):
+                labeled, unlabeled = ([future.result() for future in stream] for stream in futures)
+                slots = self._slots(self._config.batch) if unlabeled else []
+                yield Batch(
+                    self._stack(labeled),
+                    self._stack(unlabeled),
+                    [slot_rng(self._config.seed, Purpose.METHOD, step, slot) for slot in slots],
+                    [drawn.name for drawn in labeled + unlabeled],
+                    {name: reason for drawn in labeled + unlabeled for name, reason in drawn.bad.items()},
+                )
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _submit(self, step: int, threads: ThreadPoolExecutor) -> list[list[Future[Drawn]]]:
+        return [
+            [threads.submit(self._feeds[n].draw, step, slot, first + slot) for slot in self._slots(after - first)]
+            for n, (first, after) in enumerate(zip(self.draws(step), self.draws(step + 1), strict=True))
+        ]
+
+    def _slots(self, count: int) -> range:
+        return worker_slots(count, self._config.group, self._worker.rank, self._worker.count)
+
+    def _stack(self, samples: list[Drawn]) -> dict[str, Tensor]:
+        return {
+            key: self._worker.upload(torch.from_numpy(np.stack([drawn.view[key] for drawn in samples])))
+            for key in (samples[0].view if samples else ())
+        }
+
+
+def held_back(items: Iterable[T], count: int) -> Iterator[T]:
+    """The items in order, with `count` more already taken from their source."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting

@@ -1,0 +1,154 @@
+"""The one training loop: restore, then step, validate and save."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..models.weights import ModelCard
+from ..storage.dataset import Dataset
+from ..storage.errors import check_bad_share
+from ..storage.location import Location
+from ..storage.runs import RunState, Score
+from . import checkpoints
+from .config import Fitted
+from .hardware import Worker
+from .inference import Tally, evaluate
+from .learner import Learner
+from .loader import Loader
+from .methods import METHODS
+from .metrics import MetricLog
+from .monitor import Monitor
+from .sampling import worker_slots
+from .tasks import TASKS
+
+COMPILE_STEPS = 1000  # a shorter run does not repay compiling
+
+
+@dataclass
+class Plan:
+    """All that a worker needs to know."""
+
+    config: Fitted
+    run: Location
+    labeled: Dataset
+    pools: list[Dataset]
+    val: Dataset | None
+
+    @property
+    def card(self) -> ModelCard:
+        config, manifest = self.config, self.labeled.manifest
+        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, config.inference or "auto")
+
+
+class Event(NamedTuple):
+    """What rank 0 tells whoever started the run."""
+
+    kind: str  # start, step, val or warning
+    content: Any
+
+
+class Training:
+    def __init__(self, plan: Plan, worker: Worker, tell: Callable[[Event], None]) -> None:
+        self._plan, self._worker, self._config = plan, worker, plan.config
+        self._task = TASKS[plan.card.task]
+        self._tell = tell if worker.rank == 0 else lambda event: None
+        self._state = RunState.find(plan.run) or RunState()
+        self._learner = self._start_learner()
+        if self._state.checkpoints:
+            self._state.step = checkpoints.restore(plan.run, self._state, self._learner)
+        self._loader = Loader(plan.labeled, plan.pools, plan.config, self._task.weak_view, worker)
+        self._monitor = Monitor(plan.config, worker, METHODS[plan.config.method], self._warn)
+        self._monitor.bad |= self._state.skipped
+        self._log = MetricLog(plan.run, self._state.step) if worker.rank == 0 else None
+        self._saved_at = time.monotonic()
+
+    def run(self) -> None:
+        config, start = self._config, self._state.step
+        log_every = config.log_every or (10 if self._worker.is_gpu else 1)
+        self._tell(Event("start", {"step": start, "workers": self._worker.count, "device": self._worker.device.type, "precision": self._learner.precision}))
+        try:
+            with closing(self._loader.batches(start)) as batches:
+                for number in range(start, config.steps):
+                    began = time.monotonic()
+                    batch = next(batches)
+                    waited = time.monotonic() - began
+                    ratios = self._learner.step(number, batch)
+                    self._state.step = done = number + 1
+                    self._monitor.add(done, ratios, batch, time.monotonic() - began, waited)
+
+                    is_last = done == config.steps
+                    validates = self._plan.val is not None and (is_last or done % config.validate_every == 0)
+                    saves = is_last or validates or done % (config.checkpoint_every or config.steps) == 0
+                    if saves or done % log_every == 0:
+                        self._read_metrics()
+                        if validates:
+                            self._validate()
+                        if saves or self._is_time_to_save():
+                            self._save()
+        finally:
+            if self._log:
+                self._log.close()
+
+    def _start_learner(self) -> Learner:
+        config, state, worker = self._config, self._state, self._worker
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(config.seed)
+            network = self._task.network(self._plan.card)
+            if worker.rank == 0 and not state.checkpoints:
+                network.encoder.initialise()
+        # Rank 0 chooses for all, and a resumed run keeps the kernels that it started with.
+        precision = worker.precision(config.precision or state.precision)  # type: ignore
+        repays = worker.is_gpu and config.steps >= COMPILE_STEPS
+        compiled = next(choice for choice in (config.compile, state.compiled, repays) if choice is not None)
+        state.precision, state.compiled = precision, compiled = worker.gather((precision, compiled))[0]
+        return Learner(network, config, worker, precision, compiled)
+
+    def _read_metrics(self) -> None:
+        rows = self._monitor.read()
+        images = sum(len(dataset) for dataset in (self._plan.labeled, *self._plan.pools))
+        check_bad_share(self._monitor.bad, images, self._config.max_bad, "--set max_bad=SHARE")
+        for row in rows if self._log else ():
+            self._log.add_train(row)  # type: ignore
+        self._tell(Event("step", rows))
+
+    def _validate(self) -> None:
+        val, state, worker, card = self._plan.val, self._state, self._worker, self._plan.card
+        assert val is not None
+        config = self._config.model_copy(update={"precision": self._learner.precision})
+        rows = worker_slots(len(val), 1, worker.rank, worker.count)
+        state.latest = []
+        for role, model in self._learner.models.items():
+            predictor = self._task.predictor(model.eval(), card, config, worker)
+            tally = sum(worker.gather(evaluate(self._task, predictor, val, rows, card.classes, worker.cpus)), Tally())
+            check_bad_share(tally.skipped, len(val), config.max_bad, "--set max_bad=SHARE")
+            self._monitor.bad |= {f"{name} in {val.location}": reason for name, reason in tally.skipped.items()}
+            scores = self._task.scores(tally.total, card.classes)
+            state.latest.append(Score(step=state.step, role=role, score=scores[self._task.main_score]))
+            if self._log:
+                self._log.add_val(state.step, role, {"images": tally.images} | scores)
+        self._learner.student.train()
+        state.latest.sort(key=lambda score: -score.score)
+        if state.best is None or state.latest[0].score > state.best.score:
+            state.best = state.latest[0]
+        self._tell(Event("val", state.latest))
+
+    def _is_time_to_save(self) -> bool:
+        return time.monotonic() - self._saved_at > 60 * self._config.checkpoint_minutes
+
+    def _save(self) -> None:
+        """Rank 0 saves. The others go on, and meet it again at the next step's first reduction."""
+        if self._log:
+            state = self._state
+            state.seconds += time.monotonic() - self._saved_at
+            state.labeled_seen, state.unlabeled_seen = self._loader.distinct(state.step)
+            state.skipped = self._monitor.bad
+            self._saved_at = time.monotonic()
+            self._log.flush(state.step)
+            checkpoints.save(self._plan.run, state, self._learner, self._plan.card)
+
+    def _warn(self, message: str) -> None:
+        self._tell(Event("warning", message))

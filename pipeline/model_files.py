@@ -1,0 +1,45 @@
+"""MODEL on the command line: a run or a weights file, pinned by the digest of its weights."""
+
+from dataclasses import dataclass
+
+from ..models.weights import ModelCard, WeightsError, read_card
+from ..storage.dataset import Dataset
+from ..storage.errors import UserError, listed
+from ..storage.location import Location, Where
+from ..storage.packing import numbered_classes
+from ..storage.runs import BEST, LAST, RunRecord, file_digest
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    location: Location
+    card: ModelCard
+    digest: str
+
+    @staticmethod
+    def open(where: Where) -> "ModelFile":
+        """A run stands for its best weights, or for its last where it had no validation set."""
+        location = Location.of(where)
+        file = next((file for file in (location, location / BEST, location / LAST) if file.is_file()), None)
+        if file is None:
+            if RunRecord.find(location):
+                raise UserError(f"The run {location} has saved no weights yet. Run its `labelmill train` again.")
+            raise UserError(f"{location} is neither a run nor a weights file. Check the path.")
+        try:
+            with file.reading() as path:
+                return ModelFile(file, read_card(path), file_digest(Location(str(path))))
+        except WeightsError as error:
+            raise UserError(f"{file} {error}. Give a run, or its {BEST} or {LAST}.") from error
+
+
+def require_truth(dataset: Dataset, classes: list[str], owner: str) -> None:
+    """Refuse a data set that cannot score a model of these classes. Classes without names match by number."""
+    if not dataset.is_labeled:
+        raise UserError(f"{dataset.location} has no masks to score against. Pack it again with --masks or --list.")
+    theirs = dataset.manifest.classes
+    is_unnamed = theirs == numbered_classes(len(theirs)) or classes == numbered_classes(len(classes))
+    if theirs != classes and not (is_unnamed and len(theirs) <= len(classes)):
+        raise UserError(
+            f"{dataset.location} has {len(theirs)} classes ({listed(theirs, 25)}), and {owner} has {len(classes)} "
+            f"({listed(classes, 25)}). Pack both with the same --classes, --ignore and --map."
+        )

@@ -1,0 +1,1 @@
+"""Semantic segmentation: its views, losses, prediction, scores and stored labels."""

@@ -1,0 +1,47 @@
+"""The task seam: what a sample and a prediction are, and how they are scored and stored."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import nn
+
+from ..models.segmenter import Segmenter
+from ..models.weights import ModelCard
+from ..storage.index import Sample
+from ..storage.labels import Record
+from .config import Config
+from .hardware import Worker
+from .loader import WeakView
+from .segmentation import predict, records, scores, views
+
+
+class Predictor(Protocol):
+    batch: int  # how many images of one size it likes to get at once
+
+    def __call__(self, images: Sequence[np.ndarray]) -> Sequence[Any]: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    network: Callable[[ModelCard], Any]
+    weak_view: WeakView
+    predictor: Callable[[nn.Module, ModelCard, Config, Worker], Predictor]
+    tally: Callable[[Any, Sample, Sequence[str]], Any]  # one prediction against its truth; tallies add up
+    scores: Callable[[Any, Sequence[str]], dict[str, Any]]
+    main_score: str  # higher is better
+    record: Callable[[Any, Sequence[str], Config], Record]
+
+
+TASKS = {
+    "segmentation": Task(
+        network=Segmenter,
+        weak_view=views.weak_view,
+        predictor=predict.Predictor,
+        tally=scores.tally,
+        scores=scores.scores,
+        main_score="miou",
+        record=records.record,
+    ),
+}

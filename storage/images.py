@@ -1,0 +1,118 @@
+"""Image bytes to upright 8-bit RGB pixels, and arrays back to PNG."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from .errors import BadImageError
+
+SUFFIXES = ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "avif")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # none of these starts another program
+MAX_PIXELS = 400_000_000
+MAX_BYTES = 2_000_000_000
+
+# Pillow warns from 89 million pixels on, which aerial images pass. `opened` applies MAX_PIXELS instead.
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_MEMBER_SUFFIXES = {"JPEG": "jpg", "MPO": "jpg"}
+
+
+class Header(NamedTuple):
+    suffix: str  # of the real format, whatever the file was called
+    width: int  # upright
+    height: int
+    orientation: int  # EXIF, 1 to 8
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator[Image.Image]:
+    """The image, not yet decoded. Any failure to read it inside the block becomes a BadImageError."""
+    too_large = f"it has more than {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadImageError(too_large)
+        yield image
+    except UnidentifiedImageError as error:
+        raise BadImageError("not an image in a known format" if data else "the file is empty") from error
+    except Image.DecompressionBombError as error:
+        raise BadImageError(too_large) from error
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+        raise BadImageError(str(error)) from error
+
+
+def read_header(data: bytes) -> Header:
+    """Describe an image. It is decoded only where its last bytes do not show that the file is whole."""
+    with opened(data) as image:
+        kind = image.format or ""
+        if kind not in _ENDINGS or not data.endswith(_ENDINGS[kind]):
+            image.load()
+        turn = orientation(image)
+        width, height = image.size[::-1] if turn > 4 else image.size
+        return Header(_MEMBER_SUFFIXES.get(kind, kind.lower()), width, height, turn)
+
+
+def decode_image(data: bytes) -> Image.Image:
+    with opened(data) as image:
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB, as a viewer shows it on a white page."""
+    image.load()
+    image = turned(image, orientation(image))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bits(np.asarray(image))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF turn still to apply. Pillow turns a TIFF by itself while loading it."""
+    if "exif" not in image.info:
+        return 1
+    turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return turn if turn in _TURNS else 1
+
+
+def turned(image: Image.Image, turn: int) -> Image.Image:
+    return image.transpose(_TURNS[turn]) if turn in _TURNS else image
+
+
+def decode_plane(data: bytes) -> Image.Image:
+    """A stored mask or confidence map: one byte a pixel."""
+    with opened(data) as image:
+        image.load()
+        return image
+
+
+def encode_png(plane: np.ndarray, palette: bytes | None = None) -> bytes:
+    image = Image.fromarray(plane)
+    if palette:
+        image.putpalette(palette)
+    sink = io.BytesIO()
+    image.save(sink, "PNG", compress_level=1)
+    return sink.getvalue()
+
+
+def _to_8_bits(grey: np.ndarray) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    if grey.dtype.kind == "f":
+        raise BadImageError("its pixels are floating-point numbers, which have no fixed range; save it in 8 or 16 bits")
+    return Image.fromarray((grey.clip(0, 65535) >> 8).astype(np.uint8))

@@ -1,0 +1,88 @@
+"""A run at rest: what defines it, how far it has come, and where its files lie."""
+
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+
+from .dataset import Dataset
+from .documents import Document
+from .location import Location
+
+BEST = "best.safetensors"
+LAST = "last.safetensors"
+
+
+class Pin(BaseModel):
+    """A data set as a job found it."""
+
+    location: str
+    generation: int
+    images: int
+    fingerprint: str
+
+    @staticmethod
+    def of(dataset: Dataset) -> "Pin":
+        fields = dataset.manifest.model_dump(include={"generation", "images", "fingerprint"})
+        return Pin(location=dataset.location.url, **fields)
+
+    def __str__(self) -> str:
+        return f"{self.images} images with fingerprint {self.fingerprint}"
+
+
+class RunRecord(Document):
+    FILE = "run.json"
+    FORMAT = "labelmill-run"
+
+    task: str
+    classes: list[str]
+    config: dict[str, Any]
+    labeled: Pin
+    unlabeled: list[Pin]
+    val: Pin | None
+
+    def inputs(self) -> dict[str, Any]:
+        """What a rerun must match. A data set may move, but not change."""
+        pools = [str(pool) for pool in self.unlabeled]
+        return {"--labeled": str(self.labeled), "--unlabeled": pools, "--val": self.val and str(self.val), "classes": self.classes}
+
+
+class Checkpoint(BaseModel):
+    step: int
+    digest: str
+
+    @property
+    def file(self) -> str:
+        return f"checkpoints/{self.step:09d}.safetensors"
+
+
+class Score(BaseModel):
+    step: int
+    role: str  # student or teacher
+    score: float
+
+
+class RunState(Document):
+    """Written after all else that a checkpoint stores, so it commits them."""
+
+    FILE = "state.json"
+    FORMAT = "labelmill-run-state"
+
+    step: int = 0
+    checkpoints: list[Checkpoint] = []  # oldest first
+    precision: str | None = None
+    compiled: bool | None = None
+    best: Score | None = None
+    latest: list[Score] = []  # the last validation, best model first
+    seconds: float = 0
+    labeled_seen: int = 0
+    unlabeled_seen: int = 0
+    skipped: dict[str, str] = {}
+
+
+def file_digest(file: Location) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open() as source:
+        while block := source.read(8 << 20):
+            digest.update(block)
+    return digest.hexdigest()
