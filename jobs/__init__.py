@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .inspection import inspect
     from .labeling import label
     from .packing import pack
+    from .prediction import load
     from .statistics import stats
     from .training import train
 
@@ -21,11 +22,12 @@ _MODULES = {
     "export": ".exporting",
     "inspect": ".inspection",
     "label": ".labeling",
+    "load": ".prediction",
     "pack": ".packing",
     "stats": ".statistics",
     "train": ".training",
 }
-__all__ = ["UserError", "demo", "eval", "export", "inspect", "label", "pack", "stats", "train"]
+__all__ = ["UserError", "demo", "eval", "export", "inspect", "label", "load", "pack", "stats", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from .console import Bar
 
 U = TypeVar("U")
 TRIES = 3
+RAY_SECONDS = 15  # work that would take this long in one process repays starting Ray
 POLL_SECONDS = 0.5
 CPUS_PER_NETWORK = 4  # more threads than this add little to one image, so a larger machine runs several networks
 
@@ -29,6 +30,7 @@ class Work(Generic[U]):
     units: Sequence[U]
     size: Callable[[U], int]  # in images
     runs_network: bool = False
+    seconds_each: float = 0  # roughly, for an image, where no network runs
 
 
 def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> Iterator[tuple[U, Any]]:
@@ -36,7 +38,10 @@ def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> It
     if not work.units:
         return
     if workers is None and not on_cluster():
-        workers = (local_gpus() or max(1, local_cpus() // CPUS_PER_NETWORK)) if work.runs_network else 1
+        if work.runs_network:
+            workers = local_gpus() or max(1, local_cpus() // CPUS_PER_NETWORK)
+        else:
+            workers = local_cpus() if work.seconds_each * sum(map(work.size, work.units)) > RAY_SECONDS else 1
     workers = workers and min(workers, len(work.units))
     if workers == 1 and not on_cluster():
         yield from _run_here(work, bar, done)

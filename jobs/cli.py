@@ -20,34 +20,44 @@ app = typer.Typer(
 
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Workers = Annotated[int | None, Option(help="Worker processes. Default: one for each GPU.", metavar="N")]
+PlainWorkers = Annotated[int | None, Option(help="Worker processes. Default: by the size of the job.", metavar="N")]
 Settings = Annotated[list[str] | None, Option("--set", help="Change a setting. Repeatable.", metavar="KEY=VALUE")]
 Model = Annotated[str, Argument(help="A run or a weights file.")]
 Labels = Annotated[str, Argument(help="The output of `label`.")]
 
 
 @app.command()
-def demo(out: Annotated[str, Option(help="Where to work.", metavar="DIR")] = "labelmill-demo", as_json: Json = False) -> None:
+def demo(
+    out: Annotated[str, Option(help="Where to work.", metavar="DIR")] = "labelmill-demo", as_json: Json = False
+) -> None:
     """Draw synthetic scenes, then pack, train, label and picture the result."""
     _run("demo", as_json, out)
 
 
 @app.command()
 def pack(
-    source: Annotated[str, Argument(help="A folder or prefix of images.")],
+    source: Annotated[str, Argument(help="A folder, a prefix, an archive or a brace pattern of tars.")],
     dataset: Annotated[str, Argument(help="The data set to make, or to add to.")],
-    masks: Annotated[str | None, Option(help="Masks named as their images are.", metavar="DIR")] = None,
+    masks: Annotated[
+        str | None, Option(help="Masks named as their images are, or a COCO JSON file.", metavar="DIR")
+    ] = None,
     split_list: Annotated[
         str | None, Option("--list", help="Lines of 'image' or 'image mask', relative to SOURCE.", metavar="FILE")
     ] = None,
     classes: Annotated[str | None, Option(help="One class name on each line.", metavar="FILE")] = None,
     split: Annotated[str | None, Option(help="The part of a public data set, such as train.", metavar="NAME")] = None,
     ignore: Annotated[list[str] | None, Option(help="A mask value to ignore, as 255 is.", metavar="N")] = None,
-    maps: Annotated[list[str] | None, Option("--map", help="Turn a mask value into a class.", metavar="FROM=TO")] = None,
+    maps: Annotated[
+        list[str] | None, Option("--map", help="Turn a mask value into a class.", metavar="FROM=TO")
+    ] = None,
     unlabeled: Annotated[bool, Option("--unlabeled", help="Leave any masks out.")] = False,
+    copy: Annotated[
+        bool, Option("--copy", help="Copy images out of WebDataset tars, and not only index them.")
+    ] = False,
     task: Annotated[str, Option(help="What the labels are for.", metavar="NAME")] = "segmentation",
     shard_size: Annotated[int | None, Option(help="Images in a tar. Default: up to 1,000.", metavar="IMAGES")] = None,
     max_bad: Annotated[float, Option(help="The share of corrupt images past which to fail.", metavar="SHARE")] = 0.1,
-    workers: Annotated[int | None, Option(help="Worker processes. Default: by the source's size.", metavar="N")] = None,
+    workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
     """Pack images and masks into WebDataset tars with a Parquet index."""
@@ -63,6 +73,7 @@ def pack(
         ignore=ignore or [],
         map=maps or [],
         unlabeled=unlabeled,
+        copy=copy,
         task=task,
         shard_size=shard_size,
         max_bad=max_bad,
@@ -113,7 +124,7 @@ def evaluate(
 @app.command()
 def label(
     model: Model,
-    pool: Annotated[str, Argument(help="The data set to label.")],
+    pool: Annotated[str, Argument(help="A data set, a folder or prefix of images, tars, or one image.")],
     labels: Annotated[str, Argument(help="Where masks, confidence maps and statistics go.")],
     workers: Workers = None,
     settings: Settings = None,
@@ -135,13 +146,15 @@ def stats(
 
 @app.command()
 def export(
-    source: Annotated[str, Argument(help="Labels or a labelled data set.")],
-    dest: Annotated[str, Argument(help="A new folder or prefix.")],
-    form: Annotated[str, Option("--format", help="png: one index PNG for each image.", metavar="NAME")] = "png",
+    source: Annotated[str, Argument(help="Labels or a labelled data set; for onnx, a run or a weights file.")],
+    dest: Annotated[str, Argument(help="A folder or prefix; for coco and onnx, it may be a file.")],
+    form: Annotated[str, Option("--format", help="png, overlay, coco, cityscapes or onnx.", metavar="NAME")] = "png",
+    threshold: Annotated[float | None, Option(help="Ignore the pixels below this confidence.", metavar="T")] = None,
+    workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
-    """Write masks out under their images' names."""
-    _run("export", as_json, source, dest, format=form)
+    """Write masks, or a model, in a form that other tools read."""
+    _run("export", as_json, source, dest, format=form, threshold=threshold, workers=workers)
 
 
 def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:

@@ -89,7 +89,9 @@ def connect(workers: int | None) -> Iterator[Session]:
         try:
             ray.init(logging_level=logging.ERROR, log_to_driver=False)
         except ConnectionError as error:
-            raise UserError(f"No Ray cluster answers at RAY_ADDRESS. Start it, or unset that variable. ({error})") from error
+            raise UserError(
+                f"No Ray cluster answers at RAY_ADDRESS. Start it, or unset that variable. ({error})"
+            ) from error
         try:
             yield Session(None)
         finally:

@@ -74,14 +74,20 @@ def print_result(result: Result) -> None:
     for name, rows in tables.items():
         table = Table(box=box.SIMPLE_HEAD)
         for column, value in rows[0].items():
-            table.add_column(column.replace("_", " "), justify="left" if isinstance(value, str) else "right", overflow="fold")
+            table.add_column(
+                column.replace("_", " "), justify="left" if isinstance(value, str) else "right", overflow="fold"
+            )
         shown = rows if name == "classes" else rows[:MOST_LISTED]
         for row in shown:
             table.add_row(*map(_text, row.values()))
         if len(shown) < len(rows):
             table.caption = f"and {len(rows) - len(shown)} more; --json lists all"
         out.print(table)
-    plain = {k: v for k, v in result.items() if k not in tables and v not in (None, [], {}) and k not in ("config", "histogram")}
+    plain = {
+        k: v
+        for k, v in result.items()
+        if k not in tables and v not in (None, [], {}) and k not in ("config", "histogram")
+    }
     width = max(map(len, plain), default=0)
     for name, value in plain.items():
         out.print(f"{name.replace('_', ' '):<{width}}  {_text(value)}", soft_wrap=True)

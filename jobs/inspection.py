@@ -2,17 +2,15 @@
 
 from dataclasses import asdict
 
-import pyarrow.compute as pc
-
 from ..pipeline.model_files import ModelFile
+from ..storage.compute import pc
 from ..storage.dataset import Dataset, Manifest
-from ..storage.documents import notes_of
 from ..storage.errors import DamagedError, UserError, listed
-from ..storage.labels import LabelsRecord, read_markers
+from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.packing import Packing
 from ..storage.runs import RunRecord, RunState, file_digest
-from .console import Result, skipped_fields
+from .console import Result, skipped_fields, warn
 
 
 def inspect(location: Where, *, verify: bool = False) -> Result:
@@ -58,14 +56,32 @@ def describe_dataset(dataset: Dataset) -> Result:
         **skipped_fields(manifest.skipped),
         "shards": len(manifest.shards),
         "bytes": sum(manifest.shards.values()),
+        "images_lie_in": sorted(
+            {Location(name).parent.url for name in manifest.shards if not name.startswith("shards/")}
+        ),
         "generation": manifest.generation,
         **sides,
-        "ignored_percent": 100 * manifest.ignored_pixels / (pixels + manifest.ignored_pixels) if dataset.is_labeled else None,
+        "ignored_percent": 100 * manifest.ignored_pixels / (pixels + manifest.ignored_pixels)
+        if dataset.is_labeled
+        else None,
         "classes": [
             {"id": number, "class": name, "pixels": count, "percent": 100 * count / pixels}
             for number, (name, count) in enumerate(zip(manifest.classes, manifest.class_pixels, strict=True))
         ],
     }
+
+
+def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
+    """Two pools may share images freely. A labelled set might be used for validation."""
+    if dataset.is_labeled or other.is_labeled:
+        shared = dataset.index["name"].filter(
+            pc.is_in(dataset.index["image_checksum"], other.index["image_checksum"].combine_chunks())
+        )
+        if len(shared):
+            warn(
+                f"{len(shared)} images of {dataset.location} also appear in {other.location}, such as {shared[0]}. "
+                "If one is a validation set and the other is trained on, its scores will be too high."
+            )
 
 
 def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
@@ -88,14 +104,13 @@ def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
 
 
 def _describe_labels(root: Location, job: LabelsRecord) -> Result:
-    markers = read_markers(root, job).values()
-    images, skipped = sum(map(len, markers)), sum(len(notes_of(marker)["skipped"]) for marker in markers)
+    finished = Finished.read(root, job, ["name"])
     return {
         "location": root.url,
-        "images": images,
+        "images": finished.images,
         "model": job.model,
         "pool": job.pool,
         "pool_images": job.pool_images,
-        "complete": images + skipped == job.pool_images,
+        "complete": finished.is_complete,
         "config": job.config,
     }

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile
-from ..storage.documents import notes_of, require_empty, require_same
+from ..storage.documents import require_empty, require_same
 from ..storage.errors import DamagedError, check_bad_share, listed
-from ..storage.labels import LabelsRecord, clear_unfinished, commit_labels, finished_shards, read_markers
+from ..storage.labels import Finished, LabelsRecord, clear_unfinished, commit_labels
 from ..storage.location import Location, Where
 from ..storage.pools import Pool, Unit
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, skipped_fields, timing
+from .console import Result, progress, skipped_fields, timing, warn
 from .settings import Settings, read_settings
 
 
@@ -39,18 +39,19 @@ def label(
     saved = LabelsRecord.find(output)
     if saved is None:
         require_empty(output, "labels")
-    elif finished_shards(output):  # labels that hold nothing yet bind no setting
+    elif Finished.read(output, saved, []).markers:  # labels that hold nothing yet bind no setting
         digest = "the digest of the model's weights"
         require_same(output, saved.defining | {digest: saved.model_digest}, job.defining | {digest: job.model_digest})
-    markers = read_markers(output, job)
-    units = list(images.units(markers, output))
+    finished = Finished.read(output, job)
+    units = list(images.units(finished, output))
+    for message in images.notes:
+        warn(message)
     job.save(output)
-    clear_unfinished(output, list(markers))
+    clear_unfinished(output, list(finished.markers))
 
     todo = sum(len(unit.rows) for unit in units)
-    skipped = {name: reason for marker in markers.values() for name, reason in notes_of(marker)["skipped"].items()}
     work = Work(partial(_labeler, file, config, output, job), units, lambda unit: len(unit.rows), runs_network=True)
-    set_aside = []
+    set_aside, skipped = [], {}
     with progress("Labelling", job.pool_images, job.pool_images - todo) as bar:
         for unit, outcome in run_units(work, workers, bar, job.pool_images - todo):
             if isinstance(outcome, SetAside):
@@ -58,17 +59,18 @@ def label(
             else:
                 skipped |= outcome
                 check_bad_share(skipped, job.pool_images, config.max_bad, "--set max_bad=SHARE")
-    check_bad_share(skipped, job.pool_images, config.max_bad, "--set max_bad=SHARE")
 
-    markers = read_markers(output, job)
-    manifest = markers and commit_labels(output, job, markers, images.joined(list(markers.values()), output))
-    if set_aside or not manifest:
+    finished = Finished.read(output, job)
+    check_bad_share(finished.skipped, job.pool_images, config.max_bad, "--set max_bad=SHARE")
+    if finished.images:
+        commit_labels(output, finished, images.relocated(finished.index))
+    if set_aside:
         raise DamagedError(
             f"{len(set_aside)} shards were set aside, and the others are labelled. {listed(set_aside, 20)}. "
             "Mend the cause and run the command again."
         )
-    result = {"location": output.url, "model": job.model, "images": manifest.images, **skipped_fields(skipped)}
-    return result | {"shards": len(markers), "resumed_from": job.pool_images - todo} | timing(began, todo)
+    result = {"location": output.url, "model": job.model, "images": finished.images, **skipped_fields(finished.skipped)}
+    return result | {"shards": len(finished.markers), "resumed_from": job.pool_images - todo} | timing(began, todo)
 
 
 def _labeler(*arguments: Any) -> Any:

@@ -1,21 +1,23 @@
 """`labelmill pack`."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import MAX_BAD, UserError, check_bad_share, unknown
+from ..storage.labels import LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.packing import Generation
 from ..storage.sources import open_source
 from ..storage.sources.source import Request
 from .actors import SetAside, Work, run_units
-from .cluster import check_worker_count, local_cpus, on_cluster
-from .console import Result, progress, timing, warn
-from .inspection import describe_dataset
+from .cluster import check_worker_count
+from .console import Result, note, progress, timing, warn
+from .inspection import describe_dataset, warn_of_overlap
 
 TASKS = ("segmentation",)
-RAY_SECONDS = 15  # work that would take this long in one process repays starting Ray
+MOST_NEIGHBOURS = 100
 
 
 def pack(
@@ -29,6 +31,7 @@ def pack(
     ignore: int | Sequence[int | str] = (),
     map: Mapping[int | str, int | str] | Sequence[str] = (),
     unlabeled: bool = False,
+    copy: bool = False,
     task: str = "segmentation",
     shard_size: int | None = None,
     max_bad: float = MAX_BAD,
@@ -49,6 +52,7 @@ def pack(
         unlabeled=unlabeled,
     )
     root, found = Location.of(dataset), open_source(Location.of(source), request)
+    found.stays_in_place &= not copy
     for message in found.notes:
         warn(message)
 
@@ -65,7 +69,12 @@ def pack(
     except UserError:
         generation.abandon()
         raise
-    summary = describe_dataset(Dataset(root, manifest))
+    packed = Dataset(root, manifest)
+    if found.stays_in_place:
+        note(f"The images are indexed where they lie, so keep the tars of {source}. --copy packs a copy instead.")
+    for other in _neighbours(root):
+        warn_of_overlap(packed, other)
+    summary = describe_dataset(packed)
     return {"format": found.format} | summary | {"resumed_from": len(found.entries) - todo} | timing(began, todo)
 
 
@@ -73,14 +82,21 @@ def _pack_shards(generation: Generation, workers: int | None) -> int:
     """Returns how many images were still to do."""
     plans, packer, source = generation.start(), generation.packer, generation.source
     todo = sum(len(plan.entries) for plan in plans)
-    if workers is None and not on_cluster():
-        is_remote = not Location(source.entries[0].image.url).is_local
-        seconds = todo * (1e-2 if is_remote else 2e-3 if source.is_labeled else 1e-4)
-        workers = local_cpus() if seconds > RAY_SECONDS else 1
-    work = Work(lambda: packer, plans, lambda plan: len(plan.entries))
+    work = Work(lambda: packer, plans, lambda plan: len(plan.entries), seconds_each=3e-3 if source.is_labeled else 1e-4)
     done = len(source.entries) - todo
     with progress("Packing", len(source.entries), done) as bar:
         for plan, outcome in run_units(work, workers, bar, done):
             if isinstance(outcome, SetAside):
                 raise UserError(f"The shard that starts at {plan.entries[0].name} failed: {outcome.reason}.")
     return todo
+
+
+def _neighbours(root: Location) -> Iterator[Dataset]:
+    """The data sets in the same folder, among which a validation set and its training data usually are."""
+    with suppress(OSError):  # the user may be allowed the data set's own prefix alone
+        for folder in root.parent.folders()[:MOST_NEIGHBOURS]:
+            with suppress(OSError, UserError):
+                if folder != root and (manifest := Manifest.find(folder)) and not LabelsRecord.find(folder):
+                    neighbour = Dataset(folder, manifest)
+                    if len(neighbour.index):
+                        yield neighbour

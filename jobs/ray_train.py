@@ -16,7 +16,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.queue import Empty, Queue
 
 from ..pipeline.hardware import Worker
-from ..pipeline.loop import Event, Plan, Training
+from ..pipeline.plan import Event, Plan
 from ..storage.errors import UserError
 from .cluster import Capacity, Session
 
@@ -75,6 +75,8 @@ def _shared_folder(plan: Plan) -> str:
 
 
 def _work(job: dict[str, Any]) -> None:
+    from ..pipeline.loop import Training  # here, which spares the driver and the controller importing timm
+
     context, device = ray.train.get_context(), get_device()
     worker = Worker(device, job["cpus"], context.get_world_rank(), context.get_world_size())
     torch.set_num_threads(worker.cpus)

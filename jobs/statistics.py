@@ -1,9 +1,10 @@
 """`labelmill stats`."""
 
 from ..pipeline.statistics import COLUMNS, summarise
-from ..storage.documents import notes_of, read_table
+from ..storage.ahead import map_ahead
+from ..storage.documents import read_table
 from ..storage.errors import UserError
-from ..storage.labels import LabelsRecord, read_markers, statistics_file
+from ..storage.labels import Finished, LabelsRecord, statistics_file
 from ..storage.location import Location, Where
 from .console import Result, warn
 
@@ -14,9 +15,9 @@ def stats(labels: Where, *, threshold: float = 0.95) -> Result:
     job = LabelsRecord.find(root)
     if job is None:
         raise UserError(f"{root} holds no labels. Give the output of `labelmill label`.")
-    markers = read_markers(root, job, columns=["width"])
-    images, skipped = sum(map(len, markers.values())), sum(len(notes_of(m)["skipped"]) for m in markers.values())
-    if images + skipped < job.pool_images:
-        warn(f"Only {images} of the pool's {job.pool_images} images are labelled so far.")
-    tables = (read_table(statistics_file(root, "classes", number), COLUMNS) for number in markers)
-    return {"images": images, "skipped": skipped} | summarise(tables, job.classes, threshold)
+    finished = Finished.read(root, job, ["name"])
+    if not finished.is_complete:
+        warn(f"Only {finished.images} of the pool's {job.pool_images} images are labelled so far.")
+    files = (statistics_file(root, "classes", number) for number in finished.markers)
+    tables = map_ahead(lambda file: read_table(file, COLUMNS), files, threads=4)
+    return {"images": finished.images, "skipped": len(finished.skipped)} | summarise(tables, job.classes, threshold)

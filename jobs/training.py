@@ -3,12 +3,13 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..models.catalog import ENCODERS, fetch_pretrained
 from ..pipeline.config import Config, Fitted
 from ..pipeline.model_files import require_truth
+from ..pipeline.plan import Event, Plan
 from ..pipeline.sampling import check_workers
 from ..storage.dataset import Dataset
 from ..storage.documents import require_empty, require_same
@@ -17,11 +18,8 @@ from ..storage.location import Location, Where
 from ..storage.runs import Pin, RunRecord, RunState
 from .cluster import check_worker_count, connect, local_gpus, on_cluster
 from .console import Bar, Result, note, progress, timing, warn
-from .inspection import describe_run
+from .inspection import describe_run, warn_of_overlap
 from .settings import Settings, read_recipe, read_settings
-
-if TYPE_CHECKING:
-    from ..pipeline.loop import Event
 
 
 def train(
@@ -64,8 +62,6 @@ def train(
 
     start = state.step
     if start < config.steps:
-        from ..pipeline.loop import Plan
-
         if not state.checkpoints:
             _fetch_encoder(config.encoder)
         used_pools = [] if config.method == "supervised" else pools
@@ -80,18 +76,21 @@ def _fit(config: Config, labeled: Dataset, pools: list[Dataset], val: Dataset | 
         raise UserError(f"--labeled {labeled.location} has no masks. Pack it again with --masks or --list.")
     if val is not None:
         require_truth(val, labeled.manifest.classes, str(labeled.location))
+        for trained_on in (labeled, *pools):
+            warn_of_overlap(val, trained_on)
     if config.method != "supervised" and not pools:
-        raise UserError(f"The method {config.method} needs a pool. Add --unlabeled DATASET, or --set method=supervised.")
+        raise UserError(
+            f"The method {config.method} needs a pool. Add --unlabeled DATASET, or --set method=supervised."
+        )
     if config.pool_weights and len(config.pool_weights) != len(pools):
-        raise UserError(f"pool_weights has {len(config.pool_weights)} numbers for {len(pools)} pools. Give one for each.")
+        raise UserError(
+            f"pool_weights has {len(config.pool_weights)} numbers for {len(pools)} pools. Give one for each."
+        )
     short_sides = np.minimum(labeled.index["width"].to_numpy(), labeled.index["height"].to_numpy())
     return config.fitted(sum(map(len, pools)) or len(labeled), int(np.median(short_sides)))
 
 
 def _fetch_encoder(name: str) -> None:
-    from ..models.catalog import ENCODERS
-    from ..models.encoder import fetch_pretrained
-
     try:
         fetch_pretrained(ENCODERS[name])
     except OSError as error:
@@ -101,11 +100,8 @@ def _fetch_encoder(name: str) -> None:
         ) from error
 
 
-def _launch(plan: Any, record: RunRecord, workers: int | None) -> int:
+def _launch(plan: Plan, record: RunRecord, workers: int | None) -> int:
     """Train to the end. Returns the step that the workers started from."""
-    from ..pipeline.hardware import Worker
-    from ..pipeline.loop import Training
-
     config = plan.config
     groups = config.batch // config.group
     if workers is None and not on_cluster():
@@ -113,6 +109,9 @@ def _launch(plan: Any, record: RunRecord, workers: int | None) -> int:
     with ExitStack() as stack:
         display = _Display(config, stack)
         if workers == 1 and not on_cluster():
+            from ..pipeline.hardware import Worker
+            from ..pipeline.loop import Training
+
             record.save(plan.run)
             Training(plan, Worker(), display.show).run()
         else:
@@ -132,7 +131,7 @@ class _Display:
         self._bar: Bar | None = None
         self.start = 0
 
-    def show(self, event: "Event") -> None:
+    def show(self, event: Event) -> None:
         config, content = self._config, event.content
         if event.kind == "start":
             self.start = content["step"]

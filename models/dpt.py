@@ -8,8 +8,6 @@ from torch.nn import functional as F
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear with aligned corners, as everywhere in this network."""
-    if tuple(maps.shape[-2:]) == tuple(size):
-        return maps
     return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=True)
 
 

@@ -5,17 +5,10 @@ from typing import cast
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
 from timm.models import VisionTransformer
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from .catalog import PATCH, Architecture
-
-
-def fetch_pretrained(architecture: Architecture) -> str | None:
-    """The path of the encoder's pretrained weights in the hub's cache, which downloads them once."""
-    return None if architecture.changes else hf_hub_download(f"timm/{architecture.timm_name}", "model.safetensors")
+from .catalog import PATCH, Architecture, fetch_pretrained
 
 
 class Encoder(nn.Module):
@@ -38,11 +31,11 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         """Normalised (B, 3, H, W) to four channels-last maps of (B, D, H/14, W/14)."""
         vit = self.vit
-        assert vit.pos_embed is not None and vit.cls_token is not None
+        positions, class_token = cast(Tensor, vit.pos_embed), cast(Tensor, vit.cls_token)
         patches = cast(nn.Conv2d, vit.patch_embed.proj)(images)
         grid = (images.shape[2] // PATCH, images.shape[3] // PATCH)
-        tokens = patches.flatten(2).transpose(1, 2) + resample_positions(vit.pos_embed[:, 1:], grid)
-        tokens = torch.cat([(vit.cls_token + vit.pos_embed[:, :1]).expand(len(images), -1, -1), tokens], dim=1)
+        tokens = patches.flatten(2).transpose(1, 2) + resample_positions(positions[:, 1:], grid)
+        tokens = torch.cat([(class_token + positions[:, :1]).expand(len(images), -1, -1), tokens], dim=1)
         taps = []
         for number, block in enumerate(vit.blocks):
             tokens = block(tokens)
@@ -52,10 +45,23 @@ class Encoder(nn.Module):
 
 
 def resample_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
-    """(1, side², D) to (1, rows · columns, D) as DINOv2 does it. timm antialiases and has no 0.1 offset."""
+    """(1, side², D) to (1, rows · columns, D) as DINOv2 does it. timm antialiases and has no 0.1 offset.
+
+    It is a bicubic resize by (cells + 0.1) / side, written as two products. They are faster than `interpolate` on
+    so many channels, have a deterministic gradient on GPUs, and export to ONNX for any grid.
+    """
     side = math.isqrt(table.shape[1])
-    if grid == (side, side):
-        return table
-    square = table.unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    scale = ((grid[0] + 0.1) / side, (grid[1] + 0.1) / side)
-    return F.interpolate(square, scale_factor=scale, mode="bicubic").flatten(2).transpose(1, 2)
+    numbers = [torch.arange(cells, device=table.device, dtype=torch.float32) for cells in grid]
+    # On its own grid the table is used as it is, and without the offset the products are identities.
+    offset = 0.1 * ((numbers[0][-1] != side - 1) | (numbers[1][-1] != side - 1))
+    with torch.autocast(table.device.type, enabled=False):
+        rows, columns = (_bicubic((cells + 0.5) * side / (cells[-1] + 1 + offset) - 0.5, side) for cells in numbers)
+        return (columns @ (rows @ table.reshape(side, -1)).unflatten(1, (side, -1))).flatten(0, 1)[None]
+
+
+def _bicubic(sources: Tensor, side: int) -> Tensor:
+    """(N, side) weights that sample at `sources`, with torch's kernel (a = -0.75) and the border repeated."""
+    taps = torch.arange(-2, side + 2, device=sources.device)
+    x = (sources[:, None] - taps).abs().clamp(max=2)
+    weights = torch.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))
+    return weights @ (taps.clamp(0, side - 1)[:, None] == taps[2:-2]).float()

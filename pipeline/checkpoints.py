@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from ..models.weights import ModelCard, read_fields, save_tensors, save_weights
 from ..storage.errors import DamagedError
-from ..storage.location import PARTIAL, Location
+from ..storage.location import Location, is_partial
 from ..storage.runs import BEST, LAST, Checkpoint, RunState, file_digest
 from .learner import Learner
 
@@ -24,14 +24,16 @@ def save(run: Location, state: RunState, learner: Learner, card: ModelCard) -> N
     score = leader.score if leader and leader.step == state.step else None
     for name in [LAST, BEST] if state.best and state.best.step == state.step else [LAST]:
         with (run / name).writing() as path:
-            save_weights(path, replace(card, role=role, step=state.step, score=score), learner.models[role].state_dict())
+            save_weights(
+                path, replace(card, role=role, step=state.step, score=score), learner.models[role].state_dict()
+            )
 
     earlier = [kept for kept in state.checkpoints if kept.step < state.step]
     state.checkpoints = [*earlier, checkpoint][-learner.config.keep_checkpoints :]
     state.save(run)
     kept = {checkpoint.file for checkpoint in state.checkpoints}
     for file in run.files():
-        is_ours = re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name) or file.name.endswith(PARTIAL)
+        is_ours = re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name) or is_partial(file.name)
         if is_ours and file.name not in kept:
             (run / file.name).delete()
 

@@ -12,6 +12,7 @@ from .methods import METHODS
 
 Command = Literal["train", "eval", "label"]
 PAPER_CROP = 518
+MAX_SCALE = 4
 PAPER_EMA = 0.996
 
 
@@ -36,20 +37,30 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    method: str = _key("unimatch-v2", "`unimatch-v2`, `fixmatch` or `supervised`. With no pool the default is `supervised`")
+    method: str = _key(
+        "unimatch-v2", "`unimatch-v2`, `fixmatch` or `supervised`. With no pool the default is `supervised`"
+    )
     encoder: str = _key("dinov2-small", "`dinov2-small`, `-base`, `-large` or `-giant`; `tiny-untrained` for trials")
     freeze_encoder: bool = _key(False, "Train the head alone")
-    crop: int | None = _key(None, "Side of a training crop, a multiple of 14. Auto: the images' median short side, up to 518", gt=0)
-    batch: int = _key(8, "Images per step and stream, over all workers. `supervised` takes twice as many labelled ones", gt=0)
+    crop: int | None = _key(
+        None, "Side of a training crop, a multiple of 14. Auto: the images' median short side, up to 518", gt=0
+    )
+    batch: int = _key(
+        8, "Images per step and stream, over all workers. `supervised` takes twice as many labelled ones", gt=0
+    )
     group: int = _key(2, "Slots that CutMix and OHEM treat together. A worker holds whole groups", ge=2)
-    steps: int | None = _key(None, "Length of the run. Auto: `epochs` passes over the pools, and at least `min_steps`", gt=0)
+    steps: int | None = _key(
+        None, "Length of the run. Auto: `epochs` passes over the pools, and at least `min_steps`", gt=0
+    )
     epochs: int = _key(20, "Passes over the pools (or the labelled set, without one) when `steps` is auto", gt=0)
     min_steps: int = _key(1000, "The shortest run when `steps` is auto", gt=0)
     burn_in: int | None = _key(None, "First steps on labels alone. Auto: half the run, and at most 500", ge=0)
     lr: float = _key(5e-6, "The encoder's first learning rate. It falls as (1 - t/T)^0.9", gt=0)
     head_lr_factor: float = _key(40.0, "The head's learning rate as a multiple of `lr`", gt=0)
     weight_decay: float = _key(0.01, "AdamW's weight decay", ge=0)
-    ema: float | None = _key(None, "The teacher's largest decay. Auto: a memory of 1/20 of the run, up to 0.996", ge=0, lt=1)
+    ema: float | None = _key(
+        None, "The teacher's largest decay. Auto: a memory of 1/20 of the run, up to 0.996", ge=0, lt=1
+    )
     threshold: float = _key(0.95, "The confidence at which a pseudo-label is trained on", ge=0, le=1)
     ohem: bool = _key(False, "Train on the hard labelled pixels only")
     ohem_threshold: float = _key(0.7, "A pixel is hard when its true class has at most this probability", gt=0, le=1)
@@ -57,18 +68,34 @@ class Config(BaseModel):
     pool_weights: Numbers | None = _key(None, "How often each pool is drawn, as in `3,1`. Auto: in proportion to size")
     seed: int = _key(0, "Decides the head's first weights and every random draw", ge=0, lt=2**63)
     inference: Literal["whole", "window"] | None = _key(
-        None, "Predict on the `whole` image or by sliding `window`. Auto: whole up to four crops' area", _ALL
+        None,
+        "Predict on the `whole` image or by sliding `window`. Auto: whole up to half a megapixel or four crops' area",
+        _ALL,
     )
-    confidence_scale: float = _key(1.0, "Side of the stored confidence map, relative to the image. 0 stores none", "label", ge=0, le=1)
+    flip: bool = _key(False, "Average with the prediction for the mirrored image", "eval label")
+    scales: Numbers = _key(
+        [1.0], "Average the predictions at these scales, as in `0.75,1,1.5`", "eval label", min_length=1
+    )
+    confidence_scale: float = _key(
+        1.0, "Side of the stored confidence map, relative to the image. 0 stores none", "label", ge=0, le=1
+    )
 
     precision: Literal["fp32", "bf16"] | None = _key(None, "Auto: `bf16` where the hardware has it", _ALL, True)
     compile: bool | None = _key(None, "Compile the encoder's blocks. Auto: on GPUs, from 1,000 steps", "train", True)
-    micro_batch: int | None = _key(None, "The most images in one pass of the network. Auto: 8 on a GPU, 2 on a CPU", _ALL, True, gt=0)
-    checkpoint_every: int | None = _key(None, "Steps between checkpoints. Auto: by time and at validations only", "train", True, gt=0)
+    micro_batch: int | None = _key(
+        None, "The most images in one pass of the network. Auto: 8 on a GPU, 2 on a CPU", _ALL, True, gt=0
+    )
+    checkpoint_every: int | None = _key(
+        None, "Steps between checkpoints. Auto: by time and at validations only", "train", True, gt=0
+    )
     checkpoint_minutes: float = _key(10.0, "Minutes between checkpoints", "train", True, gt=0)
     keep_checkpoints: int = _key(2, "How many of the latest checkpoints are kept", "train", True, gt=0)
-    validate_every: int | None = _key(None, "Steps between validations. Auto: a tenth of the run, and at least 200", "train", True, gt=0)
-    log_every: int | None = _key(None, "Steps between reads of the metrics from the device. Auto: 10 on a GPU, else 1", "train", True, gt=0)
+    validate_every: int | None = _key(
+        None, "Steps between validations. Auto: a tenth of the run, and at least 200", "train", True, gt=0
+    )
+    log_every: int | None = _key(
+        None, "Steps between reads of the metrics from the device. Auto: 10 on a GPU, else 1", "train", True, gt=0
+    )
     max_bad: float = _key(MAX_BAD, "The share of corrupt images past which the job fails", _ALL, True, ge=0, le=1)
 
     @model_validator(mode="after")
@@ -80,6 +107,8 @@ class Config(BaseModel):
         if self.crop and (self.crop % PATCH or self.crop < 2 * PATCH):
             near = PATCH * max(2, round(self.crop / PATCH))
             raise UserError(f"crop={self.crop} does not hold whole patches of {PATCH} pixels. Use crop={near}.")
+        if max(self.scales) > MAX_SCALE:
+            raise UserError(f"scales={max(self.scales):g} is too large. A scale is a factor of at most {MAX_SCALE}.")
         if self.batch % self.group:
             raise UserError(
                 f"batch={self.batch} does not split into groups of {self.group}, inside which CutMix pastes. Use "
@@ -92,7 +121,9 @@ class Config(BaseModel):
         for name in settings:
             if name not in cls.keys(command):
                 if name in cls.model_fields:
-                    raise UserError(f"'{name}' is not a setting of `{command}`. It has: {', '.join(cls.keys(command))}.")
+                    raise UserError(
+                        f"'{name}' is not a setting of `{command}`. It has: {', '.join(cls.keys(command))}."
+                    )
                 raise unknown("setting", str(name), cls.keys(command))
         try:
             return cls.model_validate({name: None if value == "auto" else value for name, value in settings.items()})

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..storage.ahead import held_back
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError
 from ..storage.images import decode_image
 from ..storage.index import Sample
-from .loader import held_back
 from .tasks import Predictor, Task
 
 R = TypeVar("R")
@@ -80,7 +80,9 @@ class Tally:
         return Tally(self.total + other.total, self.images + other.images, self.skipped | other.skipped)
 
 
-def evaluate(task: Task, predictor: Predictor, dataset: Dataset, rows: range, classes: list[str], threads: int) -> Tally:
+def evaluate(
+    task: Task, predictor: Predictor, dataset: Dataset, rows: range, classes: list[str], threads: int
+) -> Tally:
     tally = Tally()
     samples = dataset.scan(dataset.manifest.parts[:2], rows.start, rows.stop)
     for sample, outcome in predict_all(predictor, samples, lambda p, s: task.tally(p, s, classes), threads):

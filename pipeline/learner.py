@@ -36,7 +36,9 @@ class Learner:
         self._student_flat = _flatten(list(self._trained.values()))
         self._parallel: nn.Module = self.student
         if worker.count > 1:
-            self._parallel = DistributedDataParallel(self.student, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self._parallel = DistributedDataParallel(
+                self.student, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
 
         frozen = {id(p): p for p in self.student.parameters() if not p.requires_grad}  # shared, not copied
         self.teacher: Any = copy.deepcopy(self.student, frozen).requires_grad_(False).eval()
@@ -111,7 +113,9 @@ class Learner:
             self.teacher.get_parameter(name).copy_(tensors[f"teacher.{name}"])
             # The fused kernel walks raw memory, so each moment must be laid out as its parameter is.
             moments = {m: torch.empty_like(parameter).copy_(tensors[f"{m}.{name}"]) for m in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[parameter] = moments | {"step": tensors[f"step.{name}"].to(parameter.device, copy=True)}
+            self.optimizer.state[parameter] = moments | {
+                "step": tensors[f"step.{name}"].to(parameter.device, copy=True)
+            }
 
 
 def _flatten(parameters: Sequence[Tensor]) -> Tensor:

@@ -1,16 +1,16 @@
 """One worker's batches: read by byte range and cropped on threads, ahead of need."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..storage.ahead import REMOTE_THREADS, held_back
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError, DamagedError, UserError
 from ..storage.index import Sample
@@ -20,10 +20,8 @@ from .sampling import Purpose, Stream, slot_rng, worker_slots
 
 CACHED_BYTES = 512 << 20  # a labelled set up to this size is read only once
 SAMPLES_AHEAD = 64
-REMOTE_THREADS = 32  # a request to an object store is mostly waiting
 STAND_IN_TRIES = 100
 
-T = TypeVar("T")
 WeakView = Callable[[Sample, int, np.random.Generator], dict[str, np.ndarray]]
 
 
@@ -75,12 +73,14 @@ class Feed:
 
 
 class Loader:
-    def __init__(self, labeled: Dataset, pools: Sequence[Dataset], config: Fitted, view: WeakView, worker: Worker):
+    def __init__(
+        self, labeled: Dataset, pools: Sequence[Dataset], config: Fitted, view: WeakView, worker: Worker
+    ) -> None:
         self._config, self._worker = config, worker
         self._feeds = [Feed([labeled], Purpose.LABELED, config, view)]
         if pools:
             self._feeds.append(Feed(pools, Purpose.UNLABELED, config, view))
-        is_local = all(dataset.location.is_local for dataset in (labeled, *pools))
+        is_local = all(dataset.is_local for dataset in (labeled, *pools))
         self._threads = min(8, worker.cpus) if is_local else REMOTE_THREADS
 
     def draws(self, steps: int) -> tuple[int, int]:
@@ -127,13 +127,3 @@ class Loader:
             key: self._worker.upload(torch.from_numpy(np.stack([drawn.view[key] for drawn in samples])))
             for key in (samples[0].view if samples else ())
         }
-
-
-def held_back(items: Iterable[T], count: int) -> Iterator[T]:
-    """The items in order, with `count` more already taken from their source."""
-    waiting: deque[T] = deque()
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > count:
-            yield waiting.popleft()
-    yield from waiting

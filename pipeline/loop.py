@@ -3,18 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 
-from ..models.weights import ModelCard
-from ..storage.dataset import Dataset
 from ..storage.errors import check_bad_share
-from ..storage.location import Location
 from ..storage.runs import RunState, Score
 from . import checkpoints
-from .config import Fitted
 from .hardware import Worker
 from .inference import Tally, evaluate
 from .learner import Learner
@@ -22,33 +16,11 @@ from .loader import Loader
 from .methods import METHODS
 from .metrics import MetricLog
 from .monitor import Monitor
+from .plan import Event, Plan
 from .sampling import worker_slots
 from .tasks import TASKS
 
 COMPILE_STEPS = 1000  # a shorter run does not repay compiling
-
-
-@dataclass
-class Plan:
-    """All that a worker needs to know."""
-
-    config: Fitted
-    run: Location
-    labeled: Dataset
-    pools: list[Dataset]
-    val: Dataset | None
-
-    @property
-    def card(self) -> ModelCard:
-        config, manifest = self.config, self.labeled.manifest
-        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, config.inference or "auto")
-
-
-class Event(NamedTuple):
-    """What rank 0 tells whoever started the run."""
-
-    kind: str  # start, step, val or warning
-    content: Any
 
 
 class Training:
@@ -69,7 +41,17 @@ class Training:
     def run(self) -> None:
         config, start = self._config, self._state.step
         log_every = config.log_every or (10 if self._worker.is_gpu else 1)
-        self._tell(Event("start", {"step": start, "workers": self._worker.count, "device": self._worker.device.type, "precision": self._learner.precision}))
+        self._tell(
+            Event(
+                "start",
+                {
+                    "step": start,
+                    "workers": self._worker.count,
+                    "device": self._worker.device.type,
+                    "precision": self._learner.precision,
+                },
+            )
+        )
         try:
             with closing(self._loader.batches(start)) as batches:
                 for number in range(start, config.steps):

@@ -6,8 +6,8 @@ from ..models.weights import ModelCard, WeightsError, read_card
 from ..storage.dataset import Dataset
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
-from ..storage.packing import numbered_classes
 from ..storage.runs import BEST, LAST, RunRecord, file_digest
+from ..storage.sources.lists import numbered_classes
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ class Monitor:
             self._non_finite = []
         else:
             self._non_finite.append([name for entry in entries for name in entry.names])
-            self._warn(f"Step {row['step']} had a non-finite gradient and changed nothing: {listed(self._non_finite[-1])}")
+            self._warn(
+                f"Step {row['step']} had a non-finite gradient and changed nothing: {listed(self._non_finite[-1])}"
+            )
         if len(self._non_finite) >= MAX_NON_FINITE:
             names = dict.fromkeys(name for names in reversed(self._non_finite) for name in names)
             raise UserError(

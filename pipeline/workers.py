@@ -20,20 +20,23 @@ from .model_files import ModelFile
 from .tasks import TASKS, Predictor
 
 
-def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
-    task = TASKS[model.card.task]
+def load_network(model: ModelFile) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
-        network = task.network(model.card)
+        network = TASKS[model.card.task].network(model.card)
     with model.location.reading() as path:
         if file_digest(Location(str(path))) != model.digest:
             raise UserError(f"{model.location} changed after the job started. Use a copy while its run is training.")
         network.load_state_dict(load_file(path))
-    network.to(worker.device, memory_format=torch.channels_last).requires_grad_(False).eval()
+    return network.requires_grad_(False).eval()
+
+
+def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
+    network = load_network(model).to(worker.device, memory_format=torch.channels_last)  # type: ignore
     if worker.precision(config.precision) == "bf16":
         for layer in network.modules():  # once, where autocast would round these weights on every call
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 layer.bfloat16()
-    return task.predictor(network, model.card, config, worker)
+    return TASKS[model.card.task].predictor(network, model.card, config, worker)
 
 
 class Labeler:
@@ -53,11 +56,11 @@ class Labeler:
         with write_labels_shard(self._output, unit.number, job) as shard:
             for sample, outcome in outcomes:
                 if isinstance(outcome, BadImageError):
-                    shard.skipped[sample.row.name] = str(outcome)
+                    shard.skipped[sample.row.name] = (str(outcome), sample.row.stamp)
                 else:
-                    shard.add(sample.row, outcome)
+                    shard.add(sample, outcome)
                 self.on_progress(len(shard.rows) + len(shard.skipped))
-        return shard.skipped
+        return {name: reason for name, (reason, _) in shard.skipped.items()}
 
 
 class Evaluator:

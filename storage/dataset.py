@@ -30,6 +30,7 @@ class Manifest(Document):
     fingerprint: str = ""
     indexes: list[str] = []  # Parquet files which, in this order, make up the index
     shards: dict[str, int] = {}  # the size of each tar
+    next_shard: int = 0
     class_pixels: list[int] = []
     ignored_pixels: int = 0
     skipped: dict[str, str] = {}  # name: reason
@@ -62,6 +63,10 @@ class Dataset:
     @property
     def is_labeled(self) -> bool:
         return len(self.manifest.parts) > 1
+
+    @property
+    def is_local(self) -> bool:
+        return self.location.is_local and not any("://" in file.as_py() for file in self.index["image_file"].unique())
 
     @cached_property
     def index(self) -> pa.Table:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from .errors import DamagedError, UserError
-from .location import PARTIAL, Location
+from .location import Location, is_partial
 
 TABLE_VERSION = 1
 
@@ -65,7 +65,7 @@ def require_empty(folder: Location, kind: str) -> None:
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a new or empty folder for the {kind}.")
     for file in folder.files():
-        if not file.name.endswith((PARTIAL, ".DS_Store")):
+        if not is_partial(file.name) and file.name != ".DS_Store":
             raise UserError(f"{folder} already holds other files ({file.name}). Name a new folder for the {kind}.")
 
 

@@ -16,7 +16,7 @@ class BadImageError(UserError):
 
 
 class DamagedError(UserError):
-    """Stored bytes that differ from what their index or marker recorded."""
+    """Stored bytes that are missing, or differ from what their index or marker recorded."""
 
 
 def check_bad_share(bad: Mapping[str, str], total: int, max_bad: float, option: str) -> None:

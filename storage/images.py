@@ -3,11 +3,12 @@
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from simplejpeg import decode_jpeg_header
 
 from .errors import BadImageError
 
@@ -58,6 +59,11 @@ def opened(data: bytes) -> Iterator[Image.Image]:
 
 def read_header(data: bytes) -> Header:
     """Describe an image. It is decoded only where its last bytes do not show that the file is whole."""
+    if data.endswith(_ENDINGS["JPEG"]) and not _may_have_exif(data):
+        with suppress(ValueError, KeyError):  # several times faster than Pillow, which handles what this cannot
+            height, width = map(int, decode_jpeg_header(data)[:2])
+            if width * height <= MAX_PIXELS:
+                return Header("jpg", width, height, 1)
     with opened(data) as image:
         kind = image.format or ""
         if kind not in _ENDINGS or not data.endswith(_ENDINGS[kind]):
@@ -65,6 +71,14 @@ def read_header(data: bytes) -> Header:
         turn = orientation(image)
         width, height = image.size[::-1] if turn > 4 else image.size
         return Header(_MEMBER_SUFFIXES.get(kind, kind.lower()), width, height, turn)
+
+
+def _may_have_exif(jpeg: bytes) -> bool:
+    """Whether an APP1 segment comes before the picture."""
+    at = 2
+    while at + 4 < len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (0xE1, 0xDA):
+        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+    return jpeg[at : at + 2] != b"\xff\xda"
 
 
 def decode_image(data: bytes) -> Image.Image:

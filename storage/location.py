@@ -1,6 +1,7 @@
 """A local path or an object store's URL, with the few operations that every command needs."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -16,7 +17,6 @@ import pyarrow.fs as pafs
 
 from .errors import UserError
 
-PARTIAL = ".partial"  # ends the name of a local file that is still being written
 COPY_BUFFER = 8 << 20
 
 
@@ -72,14 +72,20 @@ class Location:
             raise UserError(f"{self} is not a file. Check the path.")
         return Listed(self.name, info.size, info.mtime_ns or 0)
 
-    def files(self, recursive: bool = True) -> list[Listed]:
+    def files(self) -> list[Listed]:
         """The files below this folder or prefix, by name. A missing folder has none."""
-        if self.is_local and not os.path.isdir(self.url):
-            return []
+        if self.is_local:
+            return sorted(_walk(self.url, "", ())) if os.path.isdir(self.url) else []
         fs, path = self._resolve()
         start = len(path.rstrip("/")) + 1
-        infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
+        infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
         return sorted(Listed(i.path[start:], i.size, i.mtime_ns or 0) for i in infos if i.is_file)
+
+    def folders(self) -> list["Location"]:
+        """The folders directly inside this one."""
+        fs, path = self._resolve()
+        infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True))
+        return [self / info.base_name for info in infos if info.type == pafs.FileType.Directory]
 
     def open(self) -> pa.NativeFile:
         """A seekable file whose `read_at` is safe to call from many threads."""
@@ -110,7 +116,7 @@ class Location:
         """A local file to fill. It takes this location's place only if the block ends without an error."""
         folder = Path(self.parent.url if self.is_local else tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+        partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
             yield partial
             if self.is_local:
@@ -135,6 +141,11 @@ class Location:
         fs, path = self._resolve()
         with suppress(FileNotFoundError):
             fs.delete_file(path)
+
+    def delete_folder(self) -> None:
+        fs, path = self._resolve()
+        with suppress(FileNotFoundError):
+            fs.delete_dir(path)
 
     def _upload(self, file: Path) -> None:
         fs, path = self._resolve()
@@ -162,6 +173,29 @@ class Location:
 
 
 Where = str | os.PathLike[str] | Location
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file is one that `writing` left behind when its process was killed."""
+    return re.fullmatch(r"(.*/)?\.[0-9a-f]{32}\.partial", name) is not None
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Listed]:
+    """Follows symbolic links, except those that lead back up."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                if entry.name != "lost+found":
+                    yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            elif entry.is_file():
+                try:
+                    stat = entry.stat()
+                except FileNotFoundError:  # a running job has just renamed it
+                    continue
+                yield Listed(prefix + entry.name, stat.st_size, stat.st_mtime_ns)
 
 
 @lru_cache(maxsize=64)

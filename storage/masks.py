@@ -11,11 +11,19 @@ from .images import Header, encode_png, opened, orientation, turned
 
 IGNORE = 255
 MAX_CLASSES = 255
+REFUSE = 256  # what a stored value maps to where it must not occur
+# The Pascal VOC palette, which viewers and other tools expect of an index PNG.
+PALETTE = bytes(
+    sum((value >> (3 * bit + channel) & 1) << (7 - bit) for bit in range(3))
+    for value in range(256)
+    for channel in range(3)
+)
 
 
 class Mask(NamedTuple):
     png: bytes  # upright class ids
     pixels: np.ndarray  # (256,) how many pixels have each id
+    is_as_stored: bool
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class MaskRule:
         """The mask in the file `name`, aligned with the upright image that `header` describes."""
         with opened(data) as stored:
             stored.load()
-            mask = _align(stored, name, header, image_name)
+            mask = align(stored, name, header, image_name)
         if stored.format in ("JPEG", "MPO"):
             raise UserError(f"{name} is a JPEG, whose compression alters class ids. Export the masks as PNG.")
         values, by_colour = self._values(mask)
@@ -39,21 +47,21 @@ class MaskRule:
         return counted(ids, data if as_stored else None)
 
     def ids(self, values: np.ndarray, name: str) -> np.ndarray:
-        present = _present(values)
+        present = values_in(values)
         ids = [self.values.get(value, value) for value in present]
         if stray := [v for v, i in zip(present, ids, strict=True) if i != IGNORE and not 0 <= i < self.classes]:
             raise UserError(
                 f"{name} holds the value {listed(stray)}, and the classes are 0 to {self.classes - 1}. Pass "
                 f"--ignore {stray[0]} if it marks unlabelled pixels or --map {stray[0]}=CLASS, or add it to --classes."
             )
-        return _translate(values, present, ids)
+        return translate(values, present, ids)
 
     def _values(self, mask: Image.Image) -> tuple[np.ndarray, bool]:
         """(H, W) stored values, and whether they are colours."""
         if mask.mode == "P" and self.colours:
             indices = np.asarray(mask)
-            palette = _packed(np.array((mask.getpalette() or []) + [0] * 768)[:768].reshape(256, 3))
-            used = {int(palette[i]) for i in _present(indices) if i != IGNORE}
+            palette = packed_colours(np.array((mask.getpalette() or []) + [0] * 768)[:768].reshape(256, 3))
+            used = {int(palette[i]) for i in values_in(indices) if i != IGNORE}
             known = used & self.colours.keys()
             # Editors renumber palettes, so the user's colour table outranks the indices where it applies.
             if used == known or any(not _is_grey(colour) for colour in known):
@@ -62,47 +70,46 @@ class MaskRule:
                 return palette[indices], True
         if mask.mode in ("RGB", "RGBA", "CMYK"):
             rgb = np.asarray(mask.convert("RGB"))
-            colours = _packed(rgb)
-            if self.colours and self.colours.keys() >= set(_present(colours)) or not _is_grey(colours).all():
+            colours = packed_colours(rgb)
+            if self.colours.keys() >= set(values_in(colours)) or not _is_grey(colours).all():
                 return colours, True
             return rgb[..., 0], False
         plane = np.asarray(mask.getchannel(0) if mask.mode in ("LA", "PA") else mask)
         return (np.where(plane, np.uint8(1), np.uint8(0)) if plane.dtype == bool else plane), False
 
     def _colour_ids(self, colours: np.ndarray, name: str) -> np.ndarray:
-        present, table = _present(colours), self.colours | {-1: IGNORE}
+        present, table = values_in(colours), self.colours | {-1: IGNORE}
         if stray := [f"#{colour:06x}" for colour in present if colour not in table]:
             raise UserError(
                 f"{name} holds the colour {listed(stray)}, which no class has. Write each class's colour after its "
                 f"name in the --classes file (road #804080), or pass --map '{stray[0]}=ignore'."
             )
-        return _translate(colours, present, [table[colour] for colour in present])
+        return translate(colours, present, [table[colour] for colour in present])
 
 
 def counted(ids: np.ndarray, png: bytes | None = None) -> Mask:
-    return Mask(png or encode_png(ids), np.array(Image.fromarray(ids).histogram()))
+    return Mask(png or encode_png(ids), np.array(Image.fromarray(ids).histogram()), png is not None)
 
 
-def class_colours() -> np.ndarray:
-    """(256, 3) the Pascal VOC palette, which viewers and other tools expect of an index PNG."""
-    ids = np.arange(256)[:, None]
-    return sum(((ids >> (3 * bit + np.arange(3))) & 1) << (7 - bit) for bit in range(3)).astype(np.uint8)  # type: ignore
-
-
-def _align(mask: Image.Image, name: str, header: Header, image_name: str) -> Image.Image:
+def align(mask: Image.Image, name: str, header: Header, image_name: str) -> Image.Image:
+    """The mask upright, as its image is shown."""
     mask = turned(mask, own_turn := orientation(mask))
     size = (header.width, header.height)
     if mask.size != size and own_turn == 1 and header.orientation > 4 and mask.size == size[::-1]:
         return turned(mask, header.orientation)  # it was drawn on the stored pixels, before their rotation
-    if mask.size != size:
-        raise UserError(
-            f"{name} is {mask.width}x{mask.height}, and its image {image_name} is {header.width}x{header.height}. "
-            "Export the mask at the size of the image."
-        )
+    require_size(mask.size, name, header, image_name)
     return mask
 
 
-def _packed(rgb: np.ndarray) -> np.ndarray:
+def require_size(size: tuple[int, int], name: str, header: Header, image_name: str) -> None:
+    if size != (header.width, header.height):
+        raise UserError(
+            f"{name} is {size[0]}x{size[1]}, and its image {image_name} is {header.width}x{header.height}. "
+            "Export the mask at the size of the image."
+        )
+
+
+def packed_colours(rgb: np.ndarray) -> np.ndarray:
     return rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
 
 
@@ -110,14 +117,14 @@ def _is_grey(colour: np.ndarray | int) -> np.ndarray:
     return np.equal(colour, (colour & 255) * 0x010101)
 
 
-def _present(values: np.ndarray) -> list[int]:
+def values_in(values: np.ndarray) -> list[int]:
     if values.dtype == np.uint8:
         return np.flatnonzero(Image.fromarray(values).histogram()).tolist()
     flat = values.ravel()
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist()  # masks are mostly long runs
 
 
-def _translate(values: np.ndarray, present: list[int], ids: list[int]) -> np.ndarray:
+def translate(values: np.ndarray, present: list[int], ids: list[int]) -> np.ndarray:
     if values.dtype != np.uint8:
         return np.array(ids, np.uint8)[np.searchsorted(present, values)]
     if present == ids:

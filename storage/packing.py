@@ -9,15 +9,18 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from .ahead import REMOTE_THREADS, map_ahead
 from .dataset import Dataset, Manifest
 from .documents import Document, notes_of, read_table, require_empty, require_same, write_table
 from .errors import BadImageError, UserError
 from .images import Header, read_header
 from .index import Row, fingerprint, index_table
-from .location import PARTIAL, Location
+from .location import Location, is_partial
 from .masks import IGNORE, Mask, MaskRule
-from .shards import write_shard
-from .sources.source import Entry, Source
+from .shards import Span, checksum, write_shard
+from .sources.archives import File
+from .sources.lists import numbered_classes
+from .sources.source import Entry, MaskFile, Source
 
 SHARD_IMAGES = 1000
 SHARD_BYTES = 1 << 30
@@ -57,33 +60,58 @@ class ShardPacker:
     root: Location
     parts: list[str]
     rule: MaskRule
+    in_place: bool  # index the images in the tars where they lie, and the masks too if they need no change
 
     def __call__(self, plan: ShardPlan) -> None:
         rows, skipped, pixels = [], {}, np.zeros(256, np.int64)
+        first = plan.entries[0].image
+        threads = 0 if Location(first.url).is_local or not first.has_byte_range else REMOTE_THREADS
         with write_shard(self.root, plan.tar) as shard:
-            for entry, stamp in zip(plan.entries, plan.stamps, strict=True):
-                try:
-                    data, header, mask = load_entry(entry, self.rule)
-                except BadImageError as error:
-                    skipped[entry.name] = str(error)
+            loaded = map_ahead(lambda entry: load_entry(entry, self.rule), plan.entries, threads)
+            for entry, stamp, outcome in zip(plan.entries, plan.stamps, loaded, strict=True):
+                if isinstance(outcome, str):
+                    skipped[entry.name] = outcome
                     continue
+                data, header, mask = outcome
                 key = f"{plan.number:06d}_{len(rows):06d}"
-                spans = {"image": shard.add(f"{key}.{header.suffix}", data)}
+                spans = {
+                    "image": _span(entry.image, data) if self.in_place else shard.add(f"{key}.{header.suffix}", data)
+                }
                 if mask:
-                    spans["mask"] = shard.add(f"{key}.mask.png", mask.png)
+                    stays = (
+                        self.in_place
+                        and mask.is_as_stored
+                        and isinstance(mask_file := entry.annotation, MaskFile)
+                        and mask_file.file
+                    )
+                    spans["mask"] = _span(stays, mask.png) if stays else shard.add(f"{key}.mask.png", mask.png)
                     pixels += mask.pixels
                 rows.append(Row(key, entry.name, header.width, header.height, stamp, spans))
-        notes = {"inputs": plan.digest, "bytes": shard.size, "skipped": skipped, "pixels": pixels.tolist()}
+        files = {span.file for row in rows for span in row.spans.values()}
+        sizes = {file: shard.size if file == plan.tar else Location(file).stat().size for file in sorted(files)}
+        notes = {
+            "inputs": plan.digest,
+            "bytes": shard.size,
+            "files": sizes,
+            "skipped": skipped,
+            "pixels": pixels.tolist(),
+        }
         write_table(self.root / plan.marker, index_table(rows, self.parts), notes)
 
 
-def load_entry(entry: Entry, rule: MaskRule) -> tuple[bytes, Header, Mask | None]:
-    data = entry.image.read()
-    header = read_header(data)
+def _span(file: File, data: bytes) -> Span:
+    return Span(file.url, file.offset, file.size, checksum(data))
+
+
+def load_entry(entry: Entry, rule: MaskRule) -> tuple[bytes, Header, Mask | None] | str:
+    """The image's bytes, its header and its mask, or the reason for skipping it."""
+    part = ""
     try:
+        data = entry.image.read()
+        header, part = read_header(data), "its mask: "
         return data, header, entry.annotation.mask(rule, header, str(entry.image)) if entry.annotation else None
     except BadImageError as error:
-        raise BadImageError(f"its mask: {error}") from error
+        return f"{part}{error}"
 
 
 class Generation:
@@ -97,8 +125,8 @@ class Generation:
         require_same(root, self.before.model_dump(), asked)
         if not self.before.generation and not Packing.find(root):
             require_empty(root, "data set")
-        self.packer = ShardPacker(root, parts, source.rule)
-        self.plans = list(_plan_shards(*self._new_entries(), len(self.before.shards), shard_size))
+        self.packer = ShardPacker(root, parts, source.rule, source.stays_in_place)
+        self.plans = list(_plan_shards(*self._new_entries(), self.before.next_shard, shard_size))
 
     def start(self) -> list[ShardPlan]:
         """Claim the folder. Returns the shards that no earlier attempt finished."""
@@ -130,7 +158,8 @@ class Generation:
         for plan, notes in zip(self.plans, map(notes_of, markers), strict=True):
             for entry in plan.entries if manifest.skipped else ():
                 manifest.skipped.pop(entry.name, None)
-            manifest.shards[plan.tar] = notes["bytes"]
+            manifest.shards |= notes["files"]
+            manifest.next_shard = plan.number + 1
             manifest.skipped |= notes["skipped"]
             pixels += notes["pixels"]
         index = pa.concat_tables(markers)
@@ -152,14 +181,14 @@ class Generation:
             manifest = self.before.model_copy(update={"skipped": manifest.skipped})
         for file in (self.root / "shards").files():
             name = f"shards/{file.name}"
-            is_ours = re.fullmatch(r"\d{6}\.(tar|parquet)", file.name) or name.endswith(PARTIAL)
+            is_ours = re.fullmatch(r"\d{6}\.(tar|parquet)", file.name) or is_partial(name)
             if is_ours and name not in manifest.shards:
                 (self.root / name).delete()
         (self.root / Packing.FILE).delete()
         return manifest
 
     def _new_entries(self) -> tuple[list[Entry], list[int]]:
-        rule_stamp = xxh3_64_intdigest(repr(self.source.rule).encode())
+        rule_stamp = xxh3_64_intdigest(repr((self.source.rule, self.source.stays_in_place)).encode())
         entries = self.source.entries
         stamps = [entry.stamp(rule_stamp) for entry in entries]
         if not self.before.generation:
@@ -174,12 +203,10 @@ class Generation:
         return [entries[number] for number in new], [stamps[number] for number in new]
 
     def _require_unchanged(self, entry: Entry, row: Row) -> None:
-        try:
-            data, _, mask = load_entry(entry, self.source.rule)
-        except BadImageError:
-            data, mask = b"", None
+        outcome = load_entry(entry, self.source.rule)
+        data, _, mask = (b"", None, None) if isinstance(outcome, str) else outcome
         for part, content in {"image": data, "mask": mask.png if mask else b""}.items():
-            if part in row.spans and xxh3_64_intdigest(content) != row.spans[part].checksum:
+            if part in row.spans and checksum(content) != row.spans[part].checksum:
                 raise UserError(
                     f"{self.root} already holds {entry.name} with another {part}, and packed data is never "
                     "replaced. Pack into a new data set, or rename the file if it is another image."
@@ -200,11 +227,6 @@ class Generation:
         if known != numbered_classes(len(known)):
             raise UserError(f"The new masks hold the value {present[-1]}, and {self.root} has {len(known)} classes.")
         return numbered_classes(max(2, present[-1] + 1))
-
-
-def numbered_classes(count: int) -> list[str]:
-    """The names of classes that the user did not name."""
-    return [f"class_{number}" for number in range(count)]
 
 
 def default_shard_size(images: int) -> int:

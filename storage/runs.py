@@ -44,7 +44,12 @@ class RunRecord(Document):
     def inputs(self) -> dict[str, Any]:
         """What a rerun must match. A data set may move, but not change."""
         pools = [str(pool) for pool in self.unlabeled]
-        return {"--labeled": str(self.labeled), "--unlabeled": pools, "--val": self.val and str(self.val), "classes": self.classes}
+        return {
+            "--labeled": str(self.labeled),
+            "--unlabeled": pools,
+            "--val": self.val and str(self.val),
+            "classes": self.classes,
+        }
 
 
 class Checkpoint(BaseModel):

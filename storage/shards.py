@@ -7,12 +7,16 @@ from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_intdigest as checksum
 
-from .errors import DamagedError, UserError
+from .ahead import REMOTE_THREADS, map_ahead
+from .errors import DamagedError
 from .location import Location
 
 BLOCK = tarfile.BLOCKSIZE
 READ_SIZE = 16 << 20  # neighbouring ranges merge into requests of about this size
+BYTES_AHEAD = 64 << 20
 READ_GAP = 256 << 10  # skipping this many bytes is cheaper than another request
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 
 
 class Span(NamedTuple):
@@ -31,16 +35,28 @@ class ShardWriter:
         self._sink = sink
 
     def add(self, member: str, data: bytes) -> Span:
-        info = tarfile.TarInfo(member)
-        info.size = len(data)
         padding = -len(data) % BLOCK
-        self._sink.writelines((info.tobuf(tarfile.USTAR_FORMAT), data, bytes(padding)))
+        self._sink.writelines((_header(member, len(data)), data, bytes(padding)))
         offset = self.size + BLOCK
         self.size = offset + len(data) + padding
         return Span(self.name, offset, len(data), checksum(data))
 
     def finish(self) -> None:
         self.size += self._sink.write(bytes(2 * BLOCK))
+
+
+def _header(member: str, size: int) -> bytes:
+    """A ustar header: tarfile's, with the name, size and sum filled in. `TarInfo.tobuf` takes ten times as long."""
+    name, octal_size = member.encode(), b"%011o" % size
+    total = _BLANK_SUM + sum(name) + sum(octal_size)
+    return b"%b%b%b%b%06o%b" % (
+        name.ljust(100, b"\0"),
+        _BLANK[100:124],
+        octal_size,
+        _BLANK[135:148],
+        total,
+        _BLANK[154:],
+    )
 
 
 @contextmanager
@@ -57,12 +73,21 @@ def locate(root: Location, file: str) -> Location:
 
 def read_spans(root: Location, spans: Sequence[Span]) -> Iterator[bytes]:
     """The bytes of each span, in order and verified. Spans that follow each other in a file share a request."""
-    for run in _runs(spans):
-        file, start = locate(root, run[0].file), run[0].offset
+    runs = list(_runs(spans))
+
+    def fetch(run: list[Span]) -> bytes:
+        file = locate(root, run[0].file)
         try:
-            block = file.read_range(start, run[-1].offset + run[-1].size - start)
+            return file.read_range(run[0].offset, run[-1].offset + run[-1].size - run[0].offset)
         except FileNotFoundError as error:
-            raise UserError(f"{file} is missing, and {root} needs it. Put it back.") from error
+            raise DamagedError(f"{file} is missing") from error
+
+    threads = 0
+    if len(runs) > 1 and not locate(root, spans[0].file).is_local:
+        mean_size = sum(span.size for span in spans) // len(runs)
+        threads = max(1, min(REMOTE_THREADS, BYTES_AHEAD // (mean_size + 1)))
+    for run, block in zip(runs, map_ahead(fetch, runs, threads), strict=True):
+        file, start = locate(root, run[0].file), run[0].offset
         for span in run:
             data = block[span.offset - start : span.offset - start + span.size]
             if len(data) < span.size:

@@ -12,12 +12,13 @@ from ...models.catalog import PATCH
 from ...models.dpt import resize
 from ...models.weights import ModelCard
 from ..config import Config
-from ..hardware import Worker
+from ..hardware import Precision, Worker
 from .views import channels_first
 
-WHOLE_CROPS = 4  # an image of up to this many crops' area needs no more memory than a training step
 CONFIDENCE_STEPS = 10_000
-BAND_LOGITS = 1 << 19  # a CPU reduces this many at a time, which stay in its cache
+BAND_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}  # reduced at a time; on a CPU they stay in its cache
+
+Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (K, h, w) probabilities there
 
 
 class Prediction(NamedTuple):
@@ -28,6 +29,11 @@ class Prediction(NamedTuple):
     entropy: np.ndarray  # float16, in nats
 
 
+def most_whole_pixels(inference: str, crop: int) -> int:
+    """The largest image that is predicted in one piece. Four crops take no more memory than a training step."""
+    return {"whole": 1 << 62, "window": 0}.get(inference, max(4 * crop**2, 1 << 19))
+
+
 def window_starts(length: int, side: int) -> list[int]:
     """A stride of two thirds of a window, with the last window flush with the border."""
     return [*range(0, length - side, 2 * side // 3), max(0, length - side)]
@@ -35,9 +41,10 @@ def window_starts(length: int, side: int) -> list[int]:
 
 class Predictor:
     def __init__(self, network: nn.Module, card: ModelCard, config: Config, worker: Worker) -> None:
-        self._network, self._card, self._worker = network, card, worker
-        self._inference = config.inference or card.inference
-        self._precision = worker.precision(config.precision)
+        self._network, self._side, self._worker = network, card.crop, worker
+        self._most_whole = most_whole_pixels(config.inference or card.inference, card.crop)
+        self._precision: Precision = worker.precision(config.precision)
+        self._views = [(scale, flip) for scale in config.scales for flip in (False, True)[: 1 + config.flip]]
         # A CPU gains nothing from batches of whole images, and without them no score depends on the batching.
         self.batch = worker.micro_batch(config.micro_batch) if worker.is_gpu else 1
 
@@ -46,48 +53,41 @@ class Predictor:
         """Predict for uint8 (H, W, 3) images of one size."""
         height, width = images[0].shape[:2]
         pixels = channels_first(self._worker.upload(torch.from_numpy(np.stack(images))))
-        is_large = height * width > WHOLE_CROPS * self._card.crop**2
+        if height * width > self._most_whole:
+            by_image = map(self._windows, pixels)
+        else:
+            by_image = (_bands(views, height, width) for views in self._logits(pixels))
         outputs = [
             torch.empty(len(images), height, width, dtype=kind, device=pixels.device)
             for kind in (torch.uint8, torch.int16, torch.float16)
         ]
-        if self._inference == "window" or (self._inference == "auto" and is_large):
-            pieces = ((n, *piece) for n, image in enumerate(pixels) for piece in self._windows(image))
-        else:
-            pieces = ((n, *piece) for n, logits in enumerate(self._logits(pixels)) for piece in self._bands(logits, height, width))
-        for number, rows, columns, probabilities in pieces:
-            for output, values in zip(outputs, _summarise(probabilities), strict=True):
-                output[number, rows, columns] = values
+        for number, pieces in enumerate(by_image):
+            for rows, columns, probabilities in pieces:
+                for output, values in zip(outputs, _summarise(probabilities), strict=True):
+                    output[number, rows, columns] = values
         return list(map(Prediction, *(output.cpu().numpy() for output in outputs)))
 
-    def _logits(self, images: Tensor) -> Tensor:
-        size = [PATCH * max(1, int(side / PATCH + 0.5)) for side in images.shape[-2:]]
-        with self._worker.autocast(self._precision), torch.compiler.set_stance("force_eager"):
-            return self._network(resize(images.float(), size))
+    def _logits(self, images: Tensor) -> Iterator[Sequence[Tensor]]:
+        """For each image, its (K, h, w) logits under each scale and flip."""
+        by_view = []
+        for scale, flip in self._views:
+            size = [PATCH * max(1, int(side * scale / PATCH + 0.5)) for side in images.shape[-2:]]
+            view = resize(images.float(), size)
+            with self._worker.autocast(self._precision), torch.compiler.set_stance("force_eager"):
+                by_view.append(self._network(view.flip(-1)).flip(-1) if flip else self._network(view))
+        return zip(*by_view, strict=True)
 
-    def _bands(self, logits: Tensor, height: int, width: int) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Probabilities at full size, a band of rows at a time: all at once they take K · H · W · 4 bytes."""
-        classes, source_rows, _ = logits.shape
-        wide = resize(logits[None].float().contiguous(), (source_rows, width))[0]
-        where = torch.linspace(0, source_rows - 1, height, device=logits.device)
-        above, below, blend = where.floor().long(), where.ceil().long(), where.frac()[:, None]
-        step = max(1, (BAND_LOGITS << 7 * self._worker.is_gpu) // (classes * width))
-        for top in range(0, height, step):
-            rows = slice(top, top + step)
-            band = wide.index_select(1, above[rows]).lerp_(wide.index_select(1, below[rows]), blend[rows])
-            yield rows, slice(None), band.softmax(0)
-
-    def _windows(self, image: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _windows(self, image: Tensor) -> Iterator[Piece]:
         """The mean of the windows' probabilities, cell by cell. Only the overlaps still awaited stay in memory."""
-        side, (_, height, width) = self._card.crop, image.shape
+        side, (_, height, width) = self._side, image.shape
         tops, lefts = window_starts(height, side), window_starts(width, side)
         from_above: dict[int, Tensor] = {}
         for top, bottom in pairwise([*tops, height]):
             windows = torch.stack([image[:, top : top + side, left : left + side] for left in lefts])
-            outputs = (logits for chunk in windows.split(self.batch) for logits in self._logits(chunk))
+            outputs = (views for chunk in windows.split(self.batch) for views in self._logits(chunk))
             from_left = None
-            for (left, right), logits in zip(pairwise([*lefts, width]), outputs, strict=True):
-                total = resize(logits[None].float().contiguous(), windows.shape[-2:])[0].softmax(0)
+            for (left, right), views in zip(pairwise([*lefts, width]), outputs, strict=True):
+                total = torch.cat([band for *_, band in _bands(views, *windows.shape[-2:])], dim=1)
                 for carried in (from_left, from_above.get(left)):
                     if carried is not None:
                         total[:, : carried.shape[1], : carried.shape[2]] += carried
@@ -95,6 +95,20 @@ class Predictor:
                 from_above[left] = total[:, bottom - top :, : right - left].clone()
                 cell = total[:, : bottom - top, : right - left]
                 yield slice(top, bottom), slice(left, right), cell / cell.sum(0)
+
+
+def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
+    """The views' mean probabilities at full size, a band of rows at a time. The resize is bilinear, corners aligned."""
+    classes, device = len(views[0]), views[0].device
+    step = max(1, BAND_LOGITS[device.type] // (classes * width))
+    widened = [resize(logits[None].float().contiguous(), (logits.shape[1], width))[0] for logits in views]
+    sources = [torch.linspace(0, logits.shape[1] - 1, height, device=device) for logits in views]
+    for top in range(0, height, step):
+        rows, bands = slice(top, top + step), []
+        for wide, source in zip(widened, sources, strict=True):
+            above, below = (wide.index_select(1, row.long()) for row in (source[rows].floor(), source[rows].ceil()))
+            bands.append(above.lerp_(below, source[rows, None].frac()).softmax(0))
+        yield rows, slice(None), torch.stack(bands).mean(0) if len(bands) > 1 else bands[0]
 
 
 def _summarise(probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:

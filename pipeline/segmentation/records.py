@@ -8,17 +8,16 @@ from PIL import Image
 
 from ...storage.images import encode_png
 from ...storage.labels import BINS, Record
-from ...storage.masks import class_colours
+from ...storage.masks import PALETTE
 from ..config import Config
 from .predict import CONFIDENCE_STEPS, Prediction
 
-_PALETTE = class_colours().tobytes()
 _PIXELS_AT_ONCE = 1 << 22  # bincount widens what it is given to 8 bytes a pixel
 
 
 def record(prediction: Prediction, classes: Sequence[str], config: Config) -> Record:
     percent = (prediction.confidence // (CONFIDENCE_STEPS // BINS)).astype(np.uint8)
-    members = {"mask": encode_png(prediction.mask, _PALETTE)}
+    members = {"mask": encode_png(prediction.mask, PALETTE)}
     if config.confidence_scale:
         size = [max(1, round(side * config.confidence_scale)) for side in percent.shape[::-1]]
         members["confidence"] = encode_png(np.asarray(Image.fromarray(percent).resize(size, Image.Resampling.BOX)))
@@ -26,7 +25,9 @@ def record(prediction: Prediction, classes: Sequence[str], config: Config) -> Re
     count = len(classes)
     histograms, sums = np.zeros((count, BINS), np.int64), np.zeros((2, count))
     for start in range(0, percent.size, _PIXELS_AT_ONCE):
-        ids, bins, *values = (x.ravel()[start : start + _PIXELS_AT_ONCE] for x in (prediction.mask, percent, *prediction[1:]))
+        ids, bins, *values = (
+            x.ravel()[start : start + _PIXELS_AT_ONCE] for x in (prediction.mask, percent, *prediction[1:])
+        )
         ids = ids.astype(np.intp)
         histograms += np.bincount(ids * BINS + bins, minlength=count * BINS).reshape(count, BINS)
         sums += [np.bincount(ids, weights, count) for weights in values]

@@ -1,65 +1,93 @@
-"""A user's own data: a folder of images with an optional folder of masks, or a split list."""
+"""A user's own folders: images alone, images and `--masks`, or `images/` beside `masks/`."""
 
-from ..errors import UserError
-from .lists import parse_split, read_text
-from .source import Entry, MaskFile, Request, Source, pair
-from .tree import File, Tree, by_stem, stem_of
+import re
+from collections.abc import Sequence
 
+from ..errors import UserError, listed
+from .archives import File
+from .lists import ClassList, parse_classes, read_text
+from .source import Annotation, Layout, MaskFile, Request
+from .tree import Tree, grouped, stem_of
 
-def read_folder(tree: Tree, request: Request) -> Source:
-    images = tree.images()
-    if request.masks is None or request.unlabeled:
-        return Source("folder", [Entry(name, file) for name, file in images.items()])
-    masks = Tree(request.masks).images()
-    if request.masks == tree.location:  # side by side: a.jpg and a.png
-        masks = {name: file for name, file in masks.items() if name.lower().endswith(".png")}
-    mask_files = set(masks.values())
-    images = {name: file for name, file in images.items() if file not in mask_files}
-    source = Source("folder", pair(images, masks, request.masks))
-    if spare := len(mask_files - {e.annotation.file for e in source.entries if isinstance(e.annotation, MaskFile)}):
-        source.notes.append(f"{spare} masks in {request.masks} have no image of the same name and were left out.")
-    return source
+SPLIT_NAME = re.compile(r"(train|training|val|valid|validation|dev|test|testing|unlabell?ed)\d*", re.IGNORECASE)
+_MASK_ENDING = re.compile(r"[._-](mask|seg|label|gt|l)$")
 
 
-def read_list(tree: Tree, request: Request) -> Source:
-    assert request.split_list is not None
-    finder = _Finder(tree)
-    images: dict[str, File] = {}
-    masks: dict[str, File] = {}
-    lines = parse_split(read_text(request.split_list), request.split_list)
-    mask_finder = _Finder(Tree(request.masks)) if request.masks and not request.unlabeled else finder
-    for origin, image, mask in lines:
-        name, images[name] = finder.find(image, origin)
-        if request.unlabeled:
-            continue
-        if (mask is None) != (lines[0].mask is None):
-            raise UserError(f"{origin}: some lines name a mask and some do not. Add the masks, or pass --unlabeled.")
-        if mask or request.masks:
-            file = mask_finder.find(mask or stem_of(name), origin)[1]
-            if masks.setdefault(name, file) != file:
-                raise UserError(f"{origin}: {name} is listed again with another mask. Keep one of the lines.")
-    source = Source("list", [Entry(n, file, MaskFile(masks[n]) if masks else None) for n, file in images.items()])
-    if repeats := len(lines) - len(images):
-        source.notes.append(f"{repeats} lines of {request.split_list} repeat an image; each is packed once.")
-    return source
+class Folders(Layout):
+    """Each image's mask has its relative name, whatever the suffix or letter case, perhaps with `_mask` added."""
+
+    format = "folder"
+
+    def __init__(self, images: dict[str, File], masks: dict[str, File]) -> None:
+        self.images, self.masks = images, masks
+        self._by_stem = grouped(masks)
+        for stem, names in list(self._by_stem.items()):
+            self._by_stem.setdefault(_MASK_ENDING.sub("", stem), names)
+
+    def annotation(self, image: str) -> Annotation | None:
+        stem = stem_of(self.relative(image))
+        found = self._by_stem.get(self.relative(image).casefold()) or self._by_stem.get(stem.casefold(), [])
+        found = [mask for mask in found if stem_of(mask) == stem] or found
+        if len(found) > 1:
+            raise UserError(f"{image} has several masks: {listed(self.masks[mask] for mask in found)}. Keep one.")
+        return MaskFile(self.masks[found[0]]) if found else None
+
+    def relative(self, image: str) -> str:
+        """The part of an image's name that its mask shares."""
+        return image
 
 
-class _Finder:
-    """Finds a listed path as typed, or else in another letter case or without its suffix."""
+class SiblingFolders(Folders):
+    """`images/` beside `masks/`, with any splits as folders above or below them."""
+
+    IMAGES = "images|imgs?|img_dir"
+    MASKS = "masks?|labels?|annotations?|ann_dir|gt"
 
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._stems: dict[str, list[str]] | None = None
+        self.tree = tree
+        self._found = {n: found for n, found in tree.find(rf"(?:{self.IMAGES})/(.+)").items() if n in tree.images}
+        masks = {
+            m[1] + m[2]: tree.images[n] for n, m in tree.find(rf"(?:{self.MASKS})/(.+)").items() if n in tree.images
+        }
+        super().__init__({name: tree.images[name] for name in self._found}, masks)
+        if others := len(tree.images) - len(self.images) - len(masks):
+            self.notes = [
+                f"{others} images of {tree.location} lie outside its image and mask folders and are left out."
+            ]
 
-    def find(self, path: str, origin: str) -> tuple[str, File]:
-        files = self._tree.files
-        if path in files:
-            return path, files[path]
-        self._stems = self._stems or by_stem(self._tree.images())
-        folded = path.casefold()
-        found = [name for name in self._stems.get(stem_of(folded), []) if name.casefold() == folded]
-        found = found or self._stems.get(folded, [])
-        if len(found) != 1:
-            problem = f"could be any of {', '.join(found)}" if found else "is not"
-            raise UserError(f"{origin}: '{path}' {problem} in {self._tree.location}. Paths are relative to it.")
-        return found[0], files[found[0]]
+    @classmethod
+    def detect(cls, tree: Tree, request: Request) -> Layout | None:
+        if request.masks or not tree.has_folder(cls.IMAGES) or not tree.has_folder(cls.MASKS):
+            return None
+        layout = cls(tree)
+        return layout if any(map(layout.annotation, layout.images)) else None
+
+    def relative(self, image: str) -> str:
+        return self._found[image][1] + self._found[image][2]
+
+    def splits(self) -> list[str]:
+        return sorted({split for image in self.images if (split := self._split_of(image))})
+
+    def split(self, name: str) -> list[str]:
+        return [image for image in self.images if self._split_of(image) == name]
+
+    def classes(self, annotations: Sequence[Annotation]) -> ClassList:
+        found = [self.tree.files[name] for name in self.tree.find(r"(?:classes|class_names|labelmap)\.txt")]
+        return parse_classes(read_text(found[0]), found[0]) if len(found) == 1 else super().classes(annotations)
+
+    def _split_of(self, image: str) -> str | None:
+        return next((part for part in reversed(image.split("/")[:-1]) if SPLIT_NAME.fullmatch(part)), None)
+
+
+def plain_folders(tree: Tree, request: Request) -> Layout:
+    images = tree.images if request.split_list else tree.unwrapped_images()
+    if request.masks is None:
+        return Folders(images, {})
+    masks = Tree(request.masks).unwrapped_images()
+    if request.masks == tree.location:  # side by side: a.jpg with a.png, or a.png with a_mask.png
+        marked = {name: file for name, file in masks.items() if _MASK_ENDING.search(stem_of(name).lower())}
+        masks = marked or {name: file for name, file in masks.items() if name.lower().endswith(".png")}
+    if not masks:
+        raise UserError(f"--masks {request.masks} holds no mask images. Check the path.")
+    mask_files = set(masks.values())
+    return Folders({name: file for name, file in images.items() if file not in mask_files}, masks)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..errors import UserError, listed
 from ..images import SUFFIXES
 from ..location import Location
-from ..masks import MAX_CLASSES
+from ..masks import MAX_CLASSES, REFUSE
+from .archives import File
 from .tree import safe_name
 
 MAX_LIST_BYTES = 1_000_000_000
@@ -16,7 +17,9 @@ MAX_LINE = 8192
 _GAP = r"[\s,;|]"
 # Names may hold spaces and commas, so the first path ends at its suffix and not at a separator.
 _TWO_PATHS = re.compile(rf"""(.+?\.(?:{"|".join(SUFFIXES)}))["']?{_GAP}+["']?(.+)""", re.IGNORECASE)
-_HEADER = re.compile(rf"""(["']?(id|index|class|classes|label|name|image|mask|colou?r|[rgb])(_?\w+)??["']?({_GAP}+|$)){{2,}}""")
+_HEADER = re.compile(
+    rf"""(["']?(id|index|class|classes|label|name|image|mask|colou?r|[rgb])(_?\w+)??["']?({_GAP}+|$)){{2,}}"""
+)
 _RGB = rf"\(?(\d{{1,3}}){_GAP}+(\d{{1,3}}){_GAP}+(\d{{1,3}})\)?"
 _COLOUR = rf"""["']?(?:#([0-9a-fA-F]{{6}})|{_RGB})["']?"""
 _COLOUR_LAST = re.compile(rf"[\s,;|:]{_COLOUR}:*$")
@@ -37,8 +40,13 @@ class ClassList(NamedTuple):
     colours: dict[int, int]  # 0xRRGGBB: class id
 
 
-def read_text(file: Location) -> str:
-    if file.stat().size > MAX_LIST_BYTES:
+def numbered_classes(count: int) -> list[str]:
+    """The names of classes that the user did not name."""
+    return [f"class_{number}" for number in range(count)]
+
+
+def read_text(file: Location | File) -> str:
+    if (file.stat() if isinstance(file, Location) else file).size > MAX_LIST_BYTES:
         raise UserError(f"{file} is larger than {MAX_LIST_BYTES:,} bytes. Check that it is the right file.")
     try:
         return file.read().decode("utf-8-sig")
@@ -73,6 +81,7 @@ def parse_classes(text: str, file: object) -> ClassList:
         names = [found[2].strip(_TRIM) for found in numbered]
         if len(values) < len(names):
             raise UserError(f"{file} gives two classes the same number. Give each its own.")
+        values = dict.fromkeys(range(len(names)), REFUSE) | values  # a value without a line is not a class
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(
             f"{file} names {len(names)} classes. Write 2 to {MAX_CLASSES}, one on each line, background included."

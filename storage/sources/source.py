@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from xxhash import xxh3_64_intdigest
 
-from ..errors import UserError, listed
 from ..images import Header
 from ..location import Location
 from ..masks import Mask, MaskRule
-from .tree import File, by_stem, stem_of
+from .archives import File
+from .lists import ClassList
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,14 @@ class Annotation(Protocol):
 
 class MaskFile(NamedTuple):
     file: File
+    data: bytes | None = None  # read ahead, where the file is slow to reach out of order
 
     @property
     def identity(self) -> object:
-        return self.file[:3]
+        return self.file[:4]
 
     def mask(self, rule: MaskRule, header: Header, image_name: str) -> Mask:
-        return rule.read(self.file.read(), str(self.file), header, image_name)
+        return rule.read(self.data or self.file.read(), str(self.file), header, image_name)
 
 
 class Entry(NamedTuple):
@@ -52,40 +53,44 @@ class Entry(NamedTuple):
     image: File
     annotation: Annotation | None = None
 
-    def stamp(self, rule_stamp: int) -> int:
+    def stamp(self, rule_stamp: int = 0) -> int:
         """Changes when the entry's files or the rule for reading them do."""
-        return xxh3_64_intdigest(f"{self.image[:3]}{self.annotation and self.annotation.identity}".encode(), rule_stamp)
+        return xxh3_64_intdigest(f"{self.image[:4]}{self.annotation and self.annotation.identity}".encode(), rule_stamp)
+
+
+class Layout:
+    """How one format arranges images and annotations. Images are named as in the tree."""
+
+    format: str
+    stays_in_place = False  # whether its images are indexed where they lie
+    renumbers = False  # whether the values in its masks differ from its class ids
+    images: dict[str, File]
+    notes: Sequence[str] = ()
+
+    def splits(self) -> list[str]:
+        """The names of its parts, of which the user must choose one. Empty where it has none."""
+        return []
+
+    def split(self, name: str) -> list[str]:
+        raise NotImplementedError
+
+    def annotation(self, image: str) -> Annotation | None:
+        return None
+
+    def classes(self, annotations: Sequence[Annotation]) -> ClassList:
+        """What the values in these annotations mean, as far as the format says."""
+        return ClassList([], {}, {})
 
 
 @dataclass
 class Source:
     format: str
     entries: list[Entry]
+    stays_in_place: bool
+    notes: list[str]
     classes: list[str] = field(default_factory=list)  # empty where only the masks can tell
     rule: MaskRule = field(default_factory=MaskRule)
-    notes: list[str] = field(default_factory=list)
 
     @property
     def is_labeled(self) -> bool:
         return self.entries[0].annotation is not None
-
-
-def pair(images: dict[str, File], masks: dict[str, File], where: object) -> list[Entry]:
-    """Give each image the mask that has its relative name, whatever the suffix or letter case."""
-    stems, entries, missing = by_stem(masks), [], []
-    for name, image in images.items():
-        found = stems.get(stem_of(name).casefold()) or stems.get(name.casefold(), [])
-        found = [mask for mask in found if masks[mask] != image]
-        found = [mask for mask in found if stem_of(mask) == stem_of(name)] or found
-        if len(found) > 1:
-            raise UserError(f"{name} has several masks in {where}: {listed(found)}. Keep one.")
-        if found:
-            entries.append(Entry(name, image, MaskFile(masks[found[0]])))
-        else:
-            missing.append(name)
-    if missing:
-        raise UserError(
-            f"{len(missing)} of {len(images)} images have no mask of the same name in {where}: {listed(missing)}. "
-            "Add the masks, or name the labelled images and their masks in a --list file."
-        )
-    return entries

@@ -1,61 +1,103 @@
-"""The files of a source, by relative name."""
+"""The files of a source, by relative name, whether they lie in a folder or in archives."""
 
 import posixpath
+import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import NamedTuple
+from itertools import islice
 
-from ..errors import BadImageError, UserError
-from ..images import MAX_BYTES, SUFFIXES
+from braceexpand import braceexpand
+
+from ..errors import UserError
+from ..images import SUFFIXES
 from ..location import Location
+from .archives import File, is_archive, members
 
-_SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found"}
-
-
-class File(NamedTuple):
-    url: str
-    size: int
-    mtime: int
-
-    def __str__(self) -> str:
-        return self.url
-
-    def read(self) -> bytes:
-        if self.size > MAX_BYTES:
-            raise BadImageError(f"it is larger than {MAX_BYTES:,} bytes")
-        return Location(self.url).read()
+MAX_ARCHIVES = 100_000
+_HIDDEN = re.compile(r"/(\.|(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|lost\+found)/)")
+_IMAGE_ENDINGS = tuple(f".{suffix}" for suffix in SUFFIXES)
 
 
 class Tree:
-    """A folder, a prefix or a single image. Hidden and system files are left out."""
+    """A folder, a prefix, one file, or archives. Hidden and system files are left out.
+
+    A folder without loose images stands for the archives at its top, as if they were all unpacked into it.
+    """
 
     def __init__(self, location: Location) -> None:
         self.location = location
+        self.files = _list(location)
+        self.images = {name: file for name, file in self.files.items() if is_image(name)}
+        archives = [file for name, file in self.files.items() if "/" not in name and is_archive(name)]
+        self.unopened = archives if self.images else []
+        self.archives = [] if self.images else archives
+        with ThreadPoolExecutor(1 if location.is_local else 16) as threads:
+            for archive, inside in zip(self.archives, threads.map(members, self.archives), strict=True):
+                self._mount(archive, inside)
+        if garbled := [name for name in self.images if not name.isascii() and re.search("[\ud800-\udfff]", name)]:
+            raise UserError(f"{location} holds a file whose name is not UTF-8: {garbled[0]!a}. Rename it.")
+
+    def find(self, pattern: str) -> dict[str, re.Match[str]]:
+        """The files whose names end in `pattern`, in any letter case. Group 1 is the folder above, with its slash."""
+        ending = re.compile(rf"(|.*/){pattern}", re.IGNORECASE)
+        return {name: found for name in self.files if (found := ending.fullmatch(name))}
+
+    def has_folder(self, pattern: str) -> bool:
+        """Whether any image lies below a folder of such a name."""
+        return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in self._folder_names)
 
     @cached_property
-    def files(self) -> dict[str, File]:
-        if self.location.is_file():
-            name, size, mtime = self.location.stat()
-            return {name: File(self.location.url, size, mtime)}
-        listing = self.location.files()
-        if not listing:
-            raise UserError(f"{self.location} does not exist or is empty. Check the path.")
-        prefix = (self.location / "").url
-        return {name: File(prefix + name, size, mtime) for name, size, mtime in listing if not is_hidden(name)}
+    def _folder_names(self) -> set[str]:
+        return {part for folder in {name.rpartition("/")[0] for name in self.images} for part in folder.split("/")}
 
-    def images(self, folder: str = "") -> dict[str, File]:
-        """The image files below `folder`, by their names relative to it."""
-        prefix = folder + "/" if folder else ""
-        return {n[len(prefix) :]: file for n, file in self.files.items() if n.startswith(prefix) and is_image(n)}
+    def unwrapped_images(self) -> dict[str, File]:
+        """The images, without the one folder in which an archive often wraps them."""
+        tops = {name.rpartition("/")[0].partition("/")[0] for name in self.images} if self.archives else ()
+        if len(tops) != 1 or "" in tops:
+            return self.images
+        return {name.partition("/")[2]: file for name, file in self.images.items()}
+
+    def _mount(self, archive: File, inside: list[File]) -> None:
+        named: dict[str, File] = {}
+        for file in inside:
+            name = safe_name(file.member.lstrip("/"), str(archive))
+            if not is_hidden(name) and named.setdefault(name, file) != file and is_image(name):
+                raise UserError(f"{archive} holds {name} twice, so it is unclear which is meant. Unpack it.")
+        # Shards that number their samples from zero each get a folder, so that none hides another's images.
+        clashes = any(name in self.images for name in named)
+        prefix = f"{posixpath.basename(archive.url)}/" if clashes else ""
+        self.files |= {prefix + name: file for name, file in named.items()}
+        self.images |= {prefix + name: file for name, file in named.items() if is_image(name)}
+
+
+def _list(location: Location) -> dict[str, File]:
+    if location.is_file():
+        name, size, mtime = location.stat()
+        return {name: File(location.url, size, mtime)}
+    if listing := location.files():
+        prefix = (location / "").url
+        return {name: File(prefix + name, size, mtime) for name, size, mtime in listing if not is_hidden(name)}
+    if "{" not in location.url:
+        raise UserError(f"{location} does not exist or is empty. Check the path.")
+    try:
+        urls = list(islice(braceexpand(location.url), MAX_ARCHIVES + 1))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The braces in {location} do not pair up. Write them as in {{000..099}}.tar.") from error
+    if len(urls) > MAX_ARCHIVES:
+        raise UserError(f"{location} stands for more than {MAX_ARCHIVES:,} files. Narrow the pattern.")
+    common = len(posixpath.commonprefix(urls).rpartition("/")[0]) + 1
+    with ThreadPoolExecutor(16) as threads:
+        stats = threads.map(lambda url: Location(url).stat(), urls)
+        return {url[common:].replace("/", "_"): File(url, *stat[1:]) for url, stat in zip(urls, stats, strict=True)}
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or "/." in name or not _SYSTEM_FOLDERS.isdisjoint(name.split("/"))
+    return _HIDDEN.search(f"/{name}") is not None
 
 
 def is_image(name: str) -> bool:
-    stem, _, suffix = name.rpartition(".")
-    return bool(stem) and suffix.lower() in SUFFIXES
+    return name.lower().endswith(_IMAGE_ENDINGS)
 
 
 def stem_of(name: str) -> str:
@@ -63,10 +105,11 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else name
 
 
-def by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+def grouped(names: Iterable[str], by_base_name: bool = False) -> dict[str, list[str]]:
+    """Names by their stem, in one letter case."""
     stems: dict[str, list[str]] = {}
     for name in names:
-        stems.setdefault(stem_of(name).casefold(), []).append(name)
+        stems.setdefault(stem_of(posixpath.basename(name) if by_base_name else name).casefold(), []).append(name)
     return stems
 
 
@@ -76,3 +119,29 @@ def safe_name(name: str, origin: str) -> str:
     if clean.startswith(("/", "../")) or clean in (".", "..") or clean[1:3] == ":/" or "://" in name or "\0" in name:
         raise UserError(f"{origin}: '{name}' points outside the folder. Use a path relative to it, without '..'.")
     return clean
+
+
+class Finder:
+    """Finds a path as typed or, if that is unambiguous, in another letter case, without its suffix, or deeper down."""
+
+    def __init__(self, files: dict[str, File]) -> None:
+        self.files = files
+        self._by_base_name: dict[str, list[str]] = {}
+
+    def matches(self, path: str) -> list[str]:
+        if path in self.files:
+            return [path]
+        self._by_base_name = self._by_base_name or grouped(self.files, by_base_name=True)
+        wanted, base = f"/{path.casefold()}", posixpath.basename(path).casefold()
+        spellings = {name: f"/{name.casefold()}" for name in self._by_base_name.get(stem_of(base), [])}
+        spellings |= {name: f"/{stem_of(name).casefold()}" for name in self._by_base_name.get(base, [])}
+        exact = [name for name, spelling in spellings.items() if spelling == wanted]
+        return exact or [name for name, spelling in spellings.items() if spelling.endswith(wanted)]
+
+    def one(self, path: str, origin: str, where: object) -> str:
+        found = self.matches(path)
+        if len(found) > 1:
+            raise UserError(f"{origin}: '{path}' could be {found[0]} or {found[1]}. Write its whole relative path.")
+        if not found:
+            raise UserError(f"{origin}: there is no '{path}' in {where}. Paths are relative to it.")
+        return found[0]

@@ -1,0 +1,32 @@
+"""What passes between whoever starts a run and its workers. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..models.weights import ModelCard
+from ..storage.dataset import Dataset
+from ..storage.location import Location
+from .config import Fitted
+
+
+@dataclass
+class Plan:
+    """All that a worker needs to know."""
+
+    config: Fitted
+    run: Location
+    labeled: Dataset
+    pools: list[Dataset]
+    val: Dataset | None
+
+    @property
+    def card(self) -> ModelCard:
+        config, manifest = self.config, self.labeled.manifest
+        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, config.inference or "auto")
+
+
+class Event(NamedTuple):
+    """What rank 0 tells whoever started the run."""
+
+    kind: str  # start, step, val or warning
+    content: Any

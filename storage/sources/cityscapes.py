@@ -1,0 +1,69 @@
+"""Cityscapes: raw label ids to the 19 train ids. `test` and `train_extra` have no fine masks and pack as pools."""
+
+from collections.abc import Sequence
+
+from ..errors import UserError
+from ..masks import IGNORE
+from .lists import ClassList
+from .source import Annotation, Layout, MaskFile, Request
+from .tree import Tree
+
+LABEL_IDS = {
+    "road": 7,
+    "sidewalk": 8,
+    "building": 11,
+    "wall": 12,
+    "fence": 13,
+    "pole": 17,
+    "traffic light": 19,
+    "traffic sign": 20,
+    "vegetation": 21,
+    "terrain": 22,
+    "sky": 23,
+    "person": 24,
+    "rider": 25,
+    "car": 26,
+    "truck": 27,
+    "bus": 28,
+    "train": 31,
+    "motorcycle": 32,
+    "bicycle": 33,
+}
+
+
+class Cityscapes(Layout):
+    format = "cityscapes"
+    renumbers = True
+
+    def __init__(self, tree: Tree, masks: Tree) -> None:
+        self._found = tree.find(r"([^/]+)_leftImg8bit\.\w+")
+        self.images = {name: tree.images[name] for name in self._found if name in tree.images}
+        found = masks.find(r"([^/]+)_gtFine_labelIds\.png") or masks.find(r"([^/]+)_gtFine_labelTrainIds\.png")
+        self._masks = {match[2]: masks.files[name] for name, match in found.items()}
+
+    @classmethod
+    def detect(cls, tree: Tree, request: Request) -> Layout | None:
+        if not any("_leftImg8bit." in name for name in tree.images):
+            return None
+        layout = cls(tree, Tree(request.masks) if request.masks else tree)
+        return layout if layout._masks or (layout.images and not request.masks) else None
+
+    def splits(self) -> list[str]:
+        return sorted({split for name in self.images if (split := self._split_of(name))})
+
+    def split(self, name: str) -> list[str]:
+        return [image for image in self.images if self._split_of(image) == name]
+
+    def annotation(self, image: str) -> Annotation | None:
+        file = self._masks.get(self._found[image][2])
+        return MaskFile(file) if file and self._split_of(image) != "test" else None  # the test masks are blank
+
+    def classes(self, annotations: Sequence[Annotation]) -> ClassList:
+        raw = {isinstance(mask, MaskFile) and "_labelIds." in str(mask.file) for mask in annotations}
+        if len(raw) > 1:
+            raise UserError("Some masks are labelIds and some are not. Make the listed masks all exist, or none.")
+        to_train_ids = dict.fromkeys(range(34), IGNORE) | {raw_id: n for n, raw_id in enumerate(LABEL_IDS.values())}
+        return ClassList(list(LABEL_IDS), to_train_ids if raw.pop() else {}, {})
+
+    def _split_of(self, image: str) -> str | None:
+        return next((part for part in image.split("/") if part in ("train", "val", "test", "train_extra")), None)

@@ -1,0 +1,172 @@
+"""COCO's layout and its JSON documents, instance and panoptic."""
+
+import codecs
+import posixpath
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+
+from ..errors import UserError, listed
+from ..images import MAX_BYTES
+from ..masks import (
+    MAX_CLASSES,
+)
+from .archives import File
+from .coco_masks import Instances, Panoptic
+from .folders import SPLIT_NAME
+from .lists import ClassList
+from .source import Annotation, Layout, Request
+from .tree import Finder, Tree, safe_name
+
+_ANNOTATIONS = re.compile(
+    r"(?:.*/)?(?:(?:instances|panoptic)_(?!coco_categories)([^/]+)|_?annotations(?:\.coco)?)\.json"
+)
+_NO_OUTLINE = (b"", b"[]", b"null")
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str
+    width: int
+    height: int
+
+
+class _Segment(msgspec.Struct, gc=False):
+    id: int
+    category_id: int
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int = -1
+    iscrowd: int | bool = 0
+    segmentation: msgspec.Raw = msgspec.Raw()  # left as text: parsed, COCO's outlines take gigabytes
+    file_name: str = ""
+    segments_info: list[_Segment] | None = None
+
+
+class _Category(msgspec.Struct):
+    id: int
+    name: str
+
+
+class _Document(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+class Coco(Layout):
+    format = "coco"
+
+    def __init__(self, tree: Tree, masks: Tree, documents: dict[str, File]) -> None:
+        self._tree, self._masks, self._documents = tree, masks, documents
+        self.images = tree.images
+        self._read = cache(self._read_split)
+        self._names: list[str] = []
+
+    @classmethod
+    def detect(cls, tree: Tree, request: Request) -> Layout | None:
+        masks = tree
+        if request.masks and request.masks.name.lower().endswith(".json"):
+            file = File(request.masks.url, *request.masks.stat()[1:])
+            return cls(tree, Tree(request.masks.parent) if "panoptic" in request.masks.name else tree, {"": file})
+        if request.masks and ("annotations" in request.masks.name.lower()):
+            masks = Tree(request.masks)
+        elif request.masks:
+            return None
+        found = {n: m for n in masks.files if n.endswith(".json") and (m := _ANNOTATIONS.fullmatch(n))}
+        # In reverse order of name, so that `instances` replaces `panoptic` where a split has both.
+        by_split = {
+            found[n][1] or posixpath.basename(posixpath.dirname(n)): masks.files[n] for n in sorted(found)[::-1]
+        }
+        return cls(tree, masks, by_split) if by_split else None
+
+    def splits(self) -> list[str]:
+        folders = {folder for name in self.images for folder in name.split("/")[-2:-1] if SPLIT_NAME.fullmatch(folder)}
+        if "" in self._documents:
+            return [""]
+        # An archive of annotations holds splits whose images the user may not have fetched.
+        return sorted(folders | (self._documents.keys() if folders.isdisjoint(self._documents) else set()))
+
+    def split(self, name: str) -> list[str]:
+        if name in self._documents:
+            return list(self._read(name))
+        return [image for image in self.images if image.split("/")[-2:-1] == [name]]
+
+    def annotation(self, image: str) -> Annotation | None:
+        folder = posixpath.basename(posixpath.dirname(image))
+        if SPLIT_NAME.fullmatch(folder) and folder not in self._documents and "" not in self._documents:
+            return None
+        splits = [folder] if folder in self._documents else self._documents
+        return next((found for split in splits if (found := self._read(split).get(image))), None)
+
+    def classes(self, annotations: Sequence[Annotation]) -> ClassList:
+        if not self._names:  # the list names mask files, and the smallest document will do for the classes
+            self._name_classes(_parse(file := min(self._documents.values(), key=lambda file: file.size)), file)
+        return ClassList(self._names, {}, {})
+
+    def _read_split(self, split: str) -> dict[str, Annotation]:
+        file = self._documents[split]
+        document = _parse(file)
+        class_ids = self._name_classes(document, file)
+        by_image: dict[int | str, list[_Annotation]] = {image.id: [] for image in document.images}
+        for annotation in document.annotations:
+            by_image.get(annotation.image_id, []).append(annotation)
+        is_panoptic = _is_panoptic(document)
+        pngs = Finder({n: f for n, f in self._masks.images.items() if is_panoptic and n.lower().endswith(".png")})
+        finder, found, missing = Finder(self.images), {}, []
+        for image in document.images:
+            path = safe_name(image.file_name.lstrip("/"), str(file))
+            names = finder.matches(f"{split}/{path}" if split else path) or finder.matches(path)
+            names = names or finder.matches(posixpath.basename(path))
+            if len(names) != 1:
+                missing.append(path)
+                continue
+            try:
+                if is_panoptic:
+                    (own,) = by_image[image.id]
+                    png = pngs.files[pngs.one(safe_name(own.file_name, str(file)), str(file), self._masks.location)]
+                    found[names[0]] = Panoptic(
+                        file, png, {s.id: class_ids[s.category_id] for s in own.segments_info or ()}
+                    )
+                else:
+                    shapes = [
+                        (class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation)) for a in by_image[image.id]
+                    ]
+                    if any(text in _NO_OUTLINE for *_, text in shapes):
+                        raise ValueError("an object has a box and no segmentation")
+                    found[names[0]] = Instances(file, (image.width, image.height), shapes)
+            except (KeyError, ValueError) as error:
+                cause = f"the category {error} is not defined" if isinstance(error, KeyError) else error
+                raise UserError(f"{file} cannot give a mask for {path}: {cause}. Mend or remove it.") from error
+        if not found:
+            raise UserError(f"None of the images that {file} names is in {self._tree.location}: {listed(missing)}.")
+        if missing:
+            self.notes = [f"{len(missing)} images that {file} names are absent or ambiguous: {listed(missing)}."]
+        return found
+
+    def _name_classes(self, document: _Document, file: File) -> dict[int, int]:
+        """Category id to class id: in the order of the ids, after a background for instances."""
+        categories = sorted(document.categories, key=lambda category: category.id)
+        names = [category.name for category in categories]
+        first = 0 if _is_panoptic(document) or [name.strip("_").lower() for name in names[:1]] == ["background"] else 1
+        self._names = ["background"] * first + names
+        if len(self._names) > MAX_CLASSES:
+            raise UserError(f"{file} has {len(names)} categories, and a mask holds {MAX_CLASSES} classes. Merge some.")
+        return {category.id: number for number, category in enumerate(categories, first)}
+
+
+def _is_panoptic(document: _Document) -> bool:
+    return any(annotation.segments_info is not None for annotation in document.annotations[:1])
+
+
+def _parse(file: File) -> _Document:
+    if file.size > MAX_BYTES:
+        raise UserError(f"{file} is larger than {MAX_BYTES:,} bytes. Split it, and pack the parts one after another.")
+    try:
+        return msgspec.json.decode(file.read().removeprefix(codecs.BOM_UTF8), type=_Document, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{file} is not COCO annotations in UTF-8 JSON: {error}.") from error

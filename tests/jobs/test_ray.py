@@ -1,0 +1,112 @@
+"""Real Ray, started by the command itself."""
+
+import json
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+from builders import TINY, as_flags, command, run_cli, stored, stored_planes, write_scenes
+from labelmill import jobs
+from safetensors.torch import load_file
+
+SETTINGS = TINY | {"batch": 10, "burn_in": 2, "ohem": True, "ohem_min_kept": 500, "lr": 5e-5, "threshold": 0}
+
+
+def watch(arguments, until=lambda: False):
+    """Run a command. Returns its output, and every address that it or its children listened on or connected to."""
+    process = subprocess.Popen(command(*arguments, "--json"), stdout=subprocess.PIPE, text=True)
+    addresses, family = set(), set()
+    while process.poll() is None and not until():
+        with suppress(psutil.Error):
+            family |= {psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)}
+        pids = {member.pid for member in family}
+        for socket in psutil.net_connections("tcp"):
+            addresses |= {end.ip for end in (socket.laddr, socket.raddr) if end and socket.pid in pids}
+        time.sleep(0.3)
+    for member in family if process.poll() is None else ():
+        with suppress(psutil.Error):
+            member.kill()
+    return process.communicate()[0], addresses
+
+
+def weights(run):
+    tensors = load_file(max((run / "checkpoints").glob("*.safetensors")))
+    # Attention ignores the keys' bias, so its gradient is rounding noise, which Adam scales up to full steps.
+    return {
+        name: t for name, t in tensors.items() if name.startswith(("student", "teacher")) and "qkv.bias" not in name
+    }
+
+
+@pytest.fixture(scope="module")
+def alone(sets, tmp_path_factory):
+    out = tmp_path_factory.mktemp("alone")
+    jobs.train(**sets.inputs, out=out, steps=6, settings=SETTINGS)
+    return out
+
+
+@pytest.mark.parametrize("workers", [2, 4])
+def test_workers_change_nothing_and_stay_on_loopback(alone, sets, tmp_path, workers):
+    """Five groups on uneven shares, a labelled set of one shard, and a pool and a validation set of three."""
+    output, addresses = watch(
+        ["train", *sets.flags, "--out", tmp_path, "--steps=6", "--workers", workers, *as_flags(SETTINGS)]
+    )
+    assert json.loads(output)["steps"] == 6
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    torch.testing.assert_close(weights(tmp_path), weights(alone), rtol=0, atol=2e-5)
+    ours, theirs = (pq.read_table(run / "metrics/train").to_pydict() for run in (tmp_path, alone))
+    for name in ("loss", "gradient_norm", "lr", "kept"):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+    ours, theirs = (pq.read_table(run / "metrics/val").to_pydict() for run in (tmp_path, alone))
+    assert ours["images"] == [7, 7]
+    assert ours["miou"] == pytest.approx(theirs["miou"], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard_size", [17, 5, 2])
+def test_killed_workers_resume_to_identical_weights_on_any_shards(sets, tmp_path, shard_size):
+    write_scenes(tmp_path, 13)
+    shards = jobs.pack(tmp_path / "pictures", tmp_path / "pool", shard_size=shard_size)["shards"]
+    assert shards == {17: 1, 5: 3, 2: 7}[shard_size]
+    flags = [
+        "--labeled",
+        sets.labeled,
+        "--unlabeled",
+        tmp_path / "pool",
+        "--val",
+        sets.val,
+        "--steps=40",
+        "--workers=4",
+    ]
+    train = ["train", *flags, *as_flags(SETTINGS | {"checkpoint_every": 4}), "--out"]
+    assert json.loads(watch([*train, tmp_path / "whole"])[0])["unlabeled_images"] == {"seen": 13, "of": 13}
+    if shards == 7:
+        watch([*train, tmp_path / "cut"], until=(tmp_path / "cut/state.json").exists)
+        assert 0 < json.loads(watch([*train, tmp_path / "cut"])[0])["resumed_from"] < 40
+        torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=1e-4)
+
+
+def test_a_workers_error_is_one_message(sets, tmp_path):
+    settings = as_flags(TINY | {"lr": 1e30})
+    done = run_cli("train", *sets.flags, "--out", tmp_path, "--steps=30", "--workers=2", *settings)
+    assert done.returncode == 2
+    assert "not finite in 5 steps" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_two_actors_label_as_one_process_does(run, labels, sets, tmp_path):
+    output, addresses = watch(["label", run, sets.pool, tmp_path, "--workers=2", "--set=precision=fp32"])
+    assert json.loads(output)["images"] == 17
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    ours, theirs = stored_planes(tmp_path), stored_planes(labels)
+    assert all((ours[name] == theirs[name]).mean() > 0.999 for name in theirs)
+
+
+def test_two_actors_pack_as_one_process_does(sets, tmp_path):
+    assert run_cli("pack", sets.pictures, tmp_path, "--workers=2", "--shard-size=7").returncode == 0
+    assert stored(tmp_path, "image") == stored(sets.pool, "image")
+    assert (tmp_path / "manifest.json").read_text() == (sets.pool / "manifest.json").read_text()

@@ -1,0 +1,92 @@
+"""The method's worked examples."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from labelmill.pipeline.config import Config
+from labelmill.pipeline.hardware import Worker
+from labelmill.pipeline.learner import ema_decay, lr_factor
+from labelmill.pipeline.loader import Batch
+from labelmill.pipeline.methods import load_method
+from labelmill.pipeline.methods.method import Step
+from labelmill.pipeline.methods.unimatch_v2 import complementary_dropout
+from labelmill.pipeline.segmentation import views
+from labelmill.pipeline.segmentation.losses import ohem_means
+from labelmill.pipeline.segmentation.scores import confusion, scores
+
+
+def logits_for(first_class):
+    return torch.stack([first_class, 1 - first_class], dim=1).log()
+
+
+def example_losses(method, monkeypatch):
+    boxes = iter([(slice(0, 1), slice(1, 2)), None, None, (slice(0, 1), slice(0, 1))])
+    monkeypatch.setattr(views, "draw_box", lambda side, rng: next(boxes))
+    monkeypatch.setattr(views, "recolour", lambda image, rng: image.float())
+    black = torch.zeros(2, 1, 2, 3, dtype=torch.uint8)
+    batch = Batch(
+        labeled={"image": black + 1, "mask": torch.zeros(2, 1, 2, dtype=torch.uint8)},
+        unlabeled={"image": black, "mask": torch.tensor([[[0, 0]], [[0, 255]]], dtype=torch.uint8)},
+        rngs=[np.random.default_rng(slot) for slot in range(2)],
+    )
+    scales = []
+
+    def teacher(images):
+        return logits_for(torch.tensor([[[0.99, 0.60]], [[0.02, 0.97]]]))
+
+    def student(images, scale=None):
+        scales.append(scale)
+        return logits_for(torch.where(images[:, 0] > 0, 0.5, 0.8))
+
+    step = Step(Config(method=method, batch=2).fitted(10, 28), batch, teacher, Worker(torch.device("cpu")))
+    terms = load_method(method)(step)
+    means = {term.name: float(term.total(student, slice(0, 2)) / term.divisor) for term in terms}
+    return means, sum(term.weight * means[term.name] for term in terms), scales
+
+
+def test_unimatch_v2_loss(monkeypatch):
+    means, total, (labeled, first, second) = example_losses("unimatch-v2", monkeypatch)
+    assert means == pytest.approx({"labeled": math.log(2), "strong_1": 0.91629, "strong_2": 0.14876}, abs=1e-5)
+    assert total == pytest.approx(0.61284, abs=1e-5)
+    assert labeled is None
+    assert (first + second == 2).all()
+    assert not torch.equal(first, second)
+
+
+def test_fixmatch_has_one_view_and_no_dropout(monkeypatch):
+    _, total, scales = example_losses("fixmatch", monkeypatch)
+    assert total == pytest.approx((math.log(2) + 0.91629) / 2, abs=1e-5)
+    assert scales == [None, None]
+
+
+def test_supervised_is_not_halved(monkeypatch):
+    assert example_losses("supervised", monkeypatch)[1] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize(("min_kept", "expected"), [(1, 0.85740), (3, 0.64598), (5, 0.51083), (200_000, 0.51083)])
+def test_ohem(min_kept, expected):
+    losses, valid = -torch.tensor([[0.9, 0.8, 0.6, 0.3, 1.0]]).log(), torch.tensor([[True] * 4 + [False]])
+    assert ohem_means(losses, valid, 0.7, min_kept).item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("batch", "group", "exempt"), [(1, 1, 0), (2, 2, 1), (3, 3, 1), (4, 2, 2), (8, 2, 4)])
+def test_half_of_the_pairs_are_exempt_from_dropout(batch, group, exempt):
+    scale = complementary_dropout([np.random.default_rng(slot) for slot in range(batch)], 384, group)
+    is_exempt = (scale == 1).all(1)
+    assert is_exempt.sum() == exempt
+    assert set(scale[~is_exempt].unique().tolist()) == {0, 2}
+    assert scale[~is_exempt].mean().item() == pytest.approx(1, abs=0.15)
+
+
+def test_miou():
+    result = scores(confusion(np.uint8([0, 0, 1, 1, 1]), np.uint8([0, 1, 1, 1, 255]), 3), ["a", "b", "c"])
+    assert [row["iou"] for row in result["classes"]] == pytest.approx([50, 200 / 3, 0])
+    assert (result["miou"], result["miou_present"]) == pytest.approx((38.89, 58.33), abs=0.005)
+
+
+def test_schedules():
+    assert [ema_decay(step, 0.996) for step in (0, 1, 2, 249, 10**6)] == pytest.approx([0, 1 / 2, 2 / 3, 0.996, 0.996])
+    assert ema_decay(248, 0.996) < 0.996
+    assert [lr_factor(0, 100), lr_factor(50, 100)] == pytest.approx([1, 0.535887], abs=1e-6)

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from builders import scene
+from labelmill.pipeline.config import Config
+from labelmill.pipeline.hardware import Worker
+from labelmill.pipeline.inference import predict_all
+from labelmill.pipeline.model_files import ModelFile
+from labelmill.pipeline.segmentation import predict
+from labelmill.pipeline.workers import load_network
+from labelmill.storage.dataset import Dataset
+from torch.nn import functional as F
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    file = ModelFile.open(run)
+    return load_network(file), file.card
+
+
+def predictor(model, **settings):
+    return predict.Predictor(*model, Config(precision="fp32", **settings), Worker(torch.device("cpu")))
+
+
+@torch.no_grad()
+def probabilities(network, image, scale=1):
+    pixels = torch.tensor(image.copy()).permute(2, 0, 1)[None].float()
+    size = [14 * max(1, int(side * scale / 14 + 0.5)) for side in image.shape[:2]]
+    logits = network(F.interpolate(pixels, size, mode="bilinear", align_corners=True))
+    return F.interpolate(logits, image.shape[:2], mode="bilinear", align_corners=True)[0].softmax(0)
+
+
+def assert_describes(prediction, expected):
+    assert (prediction.mask == expected.argmax(0).numpy()).mean() > 0.9995
+    np.testing.assert_allclose(prediction.confidence / 10_000, expected.amax(0), atol=3e-4)
+    np.testing.assert_allclose(prediction.entropy, torch.special.entr(expected).sum(0), atol=2e-3)
+
+
+def test_window_positions_on_cityscapes():
+    assert predict.window_starts(1024, 798) == [0, 226]
+    assert predict.window_starts(2048, 798) == [0, 532, 1064, 1250]
+    assert predict.window_starts(798, 798) == predict.window_starts(100, 798) == [0]
+
+
+@pytest.mark.parametrize("size", [(60, 45), (5, 3), (131, 77)])
+def test_whole_image_in_bands(model, size, monkeypatch):
+    monkeypatch.setitem(predict.BAND_LOGITS, "cpu", 2000)
+    image = scene(5, size)[0]
+    assert_describes(predictor(model)([image])[0], probabilities(model[0], image))
+
+
+@pytest.mark.parametrize("size", [(131, 77), (71, 100), (120, 30), (42, 42)])
+def test_windows_equal_one_full_size_sum(model, size):
+    image, total = scene(5, size)[0], torch.zeros(3, size[1], size[0])
+    for top in predict.window_starts(size[1], 42):
+        for left in predict.window_starts(size[0], 42):
+            total[:, top : top + 42, left : left + 42] += probabilities(
+                model[0], image[top : top + 42, left : left + 42]
+            )
+    assert_describes(predictor(model, inference="window")([image])[0], total / total.sum(0))
+
+
+def test_flip_and_scales_average_probabilities(model):
+    network, image = model[0], scene(5)[0]
+    views = [probabilities(network, image, s) + probabilities(network, image[:, ::-1], s).flip(-1) for s in (0.5, 1.5)]
+    assert_describes(predictor(model, flip=True, scales=[0.5, 1.5])([image])[0], sum(views) / 4)
+
+
+def test_large_images_go_by_window_and_small_ones_whole(model):
+    sizes = set()
+    with model[0].register_forward_pre_hook(lambda _, inputs: sizes.add(tuple(inputs[0].shape[2:]))):
+        predictor(model)([scene(0, (280, 140))[0]])
+        predictor(model)([scene(0, (13_000, 42))[0]])
+    assert sizes == {(140, 280), (42, 42)}
+
+
+def test_batches_by_size_visit_each_image_once_with_the_same_result(model, sets):
+    def masks(batch):
+        own = predictor(model)
+        own.batch = batch
+        outcomes = list(predict_all(own, Dataset.open(sets.pool).scan(["image"]), lambda p, _: p.mask, 2))
+        assert len(outcomes) == 17
+        return {sample.row.name: mask for sample, mask in outcomes}
+
+    alone, batched = masks(1), masks(4)
+    assert all((alone[name] == batched[name]).mean() > 0.999 for name in alone)
