@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-CLASSES = ["sky", "grass", "road", "house", "tree", "car"]
+CLASSES = ["sky", "car", "grass", "house", "road", "tree"]
 WIDTH, HEIGHT = 224, 168
 _FINE = 2  # drawn at twice the size, for smooth edges
 

@@ -1,6 +1,7 @@
 """Masks in the forms that other tools read. A format is one function and one line in FORMATS."""
 
 import io
+from colorsys import hsv_to_rgb
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,13 @@ from .masks import IGNORE, PALETTE, values_in
 from .sources.cityscapes import LABEL_IDS
 from .sources.tree import safe_name
 
+# Hues a golden angle apart. On a photograph, the dark reds of the PNG palette all look the same.
+TINTS = bytes(
+    round(255 * part)
+    for n in range(256)
+    for part in hsv_to_rgb((0.58 + 0.382 * n) % 1, 0.9 - 0.3 * (n // 5 % 2), 1 - 0.35 * (n // 8 % 2))
+)
+
 
 def mask_of(sample: Sample, least_confidence: int) -> np.ndarray:
     """Class ids, with 255 where the confidence in percent is below `least_confidence`."""
@@ -35,7 +43,7 @@ def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
     """The image tinted in its classes' colours. Ignored pixels stay as they are."""
     colours = Image.fromarray(mask)
     opacity = colours.point([140] * IGNORE + [0])
-    colours.putpalette(PALETTE)
+    colours.putpalette(TINTS)
     return Image.composite(colours.convert("RGB"), image, opacity)
 
 

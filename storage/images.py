@@ -87,13 +87,13 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, as a viewer shows it on a white page."""
+    """Upright 8-bit RGB, with any alpha dropped: a fourth channel is as often infrared or a mask as opacity."""
     image.load()
     image = turned(image, orientation(image))
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(np.asarray(image))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if "transparency" in image.info:  # Pillow warns when it takes such an image straight to RGB
+        image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -1,6 +1,7 @@
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from builders import encoded, scene
@@ -21,10 +22,10 @@ def test_exif_orientation(form, turn, tmp_path):
     assert np.array_equal(decode_image(data), expected)
 
 
-def test_sixteen_bits_are_scaled_and_alpha_lies_on_white():
+def test_sixteen_bits_are_scaled_and_alpha_is_dropped():
     assert np.asarray(decode_image(encoded(np.uint16([[0, 25700, 65535]]))))[0, :, 1].tolist() == [0, 100, 255]
     rgba = np.uint8([[[10, 20, 30, 255], [10, 20, 30, 0]]])
-    assert np.asarray(decode_image(encoded(rgba))).tolist() == [[[10, 20, 30], [255, 255, 255]]]
+    assert np.asarray(decode_image(encoded(rgba))).tolist() == [[[10, 20, 30], [10, 20, 30]]]
 
 
 def test_too_many_pixels_are_refused_from_the_header():
@@ -54,20 +55,13 @@ def test_any_damage_is_a_bad_image_or_an_image(form):
 
 
 def test_odd_images_match_an_independent_decoder(real_data, tmp_path):
-    import cv2
-
     files = [path for path in sorted((real_data / "odd-images").iterdir()) if path.suffix != ".txt"]
     result = jobs.pack(real_data / "odd-images", tmp_path / "set")
     assert (result["images"], result["skipped"], len(files)) == (37, 0, 37)
     for path in files:
-        ours, raw = np.asarray(decode_image(path.read_bytes())), cv2.imread(path, cv2.IMREAD_UNCHANGED)
+        ours = np.asarray(decode_image(path.read_bytes()))
         theirs = cv2.imread(path, cv2.IMREAD_COLOR_RGB).astype(float)
         if path.name == "hopper_orientation_6.webp":  # OpenCV leaves it as stored, on its side
             theirs = np.rot90(theirs, -1)
         assert read_header(path.read_bytes())[1:3] == ours.shape[1::-1] == theirs.shape[1::-1], path.name
-        if path.name in ("i_trns.png", "l_trns.png"):  # OpenCV passes over a grey image's transparent value
-            theirs[raw == Image.open(path).info["transparency"]] = 255
-        elif raw.shape[2:] == (4,) and "cmyk" not in path.name:
-            alpha = raw[..., 3:] / np.iinfo(raw.dtype).max
-            theirs = alpha * theirs + (1 - alpha) * 255
         assert np.abs(ours - theirs).mean() < 1.5, path.name

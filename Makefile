@@ -1,0 +1,36 @@
+PYTHON ?= python3
+UV_VERSION = 0.14.0
+BIN = .venv/bin
+
+.PHONY: install demo weights test test-slow test-gpu lint
+
+install: .venv/installed
+
+# uv lives in the environment that it fills, so nothing is installed outside this folder.
+.venv/installed: pyproject.toml uv.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Labelmill needs Python 3.11 or newer: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==$(UV_VERSION)
+	$(BIN)/uv sync --quiet --locked --inexact --python $(BIN)/python
+	touch $@
+
+demo: install
+	$(BIN)/labelmill demo
+
+weights: install
+	$(BIN)/python -c "from labelmill.models.catalog import *; fetch_pretrained(ENCODERS['dinov2-small'])"
+
+test: install
+	$(BIN)/pytest -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
