@@ -2,7 +2,7 @@ PYTHON ?= python3
 UV_VERSION = 0.14.0
 BIN = .venv/bin
 
-.PHONY: install demo weights test test-slow test-gpu lint
+.PHONY: install demo weights test test-slow test-gpu lint dist bench
 
 install: .venv/installed
 
@@ -13,6 +13,16 @@ install: .venv/installed
 	$(BIN)/pip install --quiet uv==$(UV_VERSION)
 	$(BIN)/uv sync --quiet --locked --inexact --python $(BIN)/python
 	touch $@
+
+# What a cluster's nodes install: the wheel, and the locked versions of all that it needs.
+dist: install
+	rm -rf build dist
+	$(BIN)/uv build --quiet --wheel
+	$(BIN)/uv export --quiet --locked --no-dev --no-emit-project --output-file dist/requirements.txt
+
+bench: install
+	$(BIN)/python benchmarks/packing.py
+	$(BIN)/python benchmarks/scale.py
 
 demo: install
 	$(BIN)/labelmill demo

@@ -1,19 +1,24 @@
 """A pool of workers that take shards from a queue: Ray actors, or this process where one worker will do."""
 
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..storage.errors import DamagedError, UserError
-from .cluster import Session, connect, local_cpus, local_gpus, on_cluster
+from ..storage.location import Location
+from .cluster import connect, local_cpus, local_gpus, on_cluster
 from .console import Bar
+from .nodes import Nodes
 
 U = TypeVar("U")
 TRIES = 3
 RAY_SECONDS = 15  # work that would take this long in one process repays starting Ray
 POLL_SECONDS = 0.5
 CPUS_PER_NETWORK = 4  # more threads than this add little to one image, so a larger machine runs several networks
+MOST_REQUESTED = 8  # workers asked of an autoscaler, where the user named no number and it has no limit
 
 
 class SetAside(NamedTuple):
@@ -24,13 +29,15 @@ class SetAside(NamedTuple):
 
 @dataclass
 class Work(Generic[U]):
-    """`make` builds a worker, once in each process. A worker is called on one unit at a time."""
-
-    make: Callable[[], Callable[[U], Any]]
+    make: Callable[[], Callable[[Any], Any]]  # builds a worker, once in each process
     units: Sequence[U]
     size: Callable[[U], int]  # in images
-    runs_network: bool = False
+    files: Sequence[Location]  # that every node must see
+    load: Callable[[U], Any] = lambda unit: unit  # what the worker is called with, made only when its turn comes
     seconds_each: float = 0  # roughly, for an image, where no network runs
+    device: str | None = "cpu"  # or gpu, or None for a GPU if there is one
+    runs_network: bool = False  # such a worker takes two units at once, and reports its progress through `on_progress`
+    wait_minutes: float | None = None
 
 
 def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> Iterator[tuple[U, Any]]:
@@ -39,37 +46,32 @@ def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> It
         return
     if workers is None and not on_cluster():
         if work.runs_network:
-            workers = local_gpus() or max(1, local_cpus() // CPUS_PER_NETWORK)
+            workers = local_gpus(work.device) or max(1, local_cpus() // CPUS_PER_NETWORK)
         else:
             workers = local_cpus() if work.seconds_each * sum(map(work.size, work.units)) > RAY_SECONDS else 1
     workers = workers and min(workers, len(work.units))
     if workers == 1 and not on_cluster():
-        yield from _run_here(work, bar, done)
+        host = _Host()
+        host.start(work.make, lambda images: bar.show(done + host.progress(images)))
+        for unit in work.units:
+            yield unit, host.run(work.load(unit))
+            bar.show(done := done + work.size(unit))
     else:
-        with connect(workers) as session:
-            yield from _ActorPool(work, workers, session).run(bar, done)
-
-
-def _run_here(work: Work[U], bar: Bar, done: int) -> Iterator[tuple[U, Any]]:
-    host = _Host()
-    host.start(work.make, lambda images: bar.show(done + images))
-    for unit in work.units:
-        yield unit, host.run(unit)
-        done += work.size(unit)
-        bar.show(done)
+        with connect(workers) as nodes:
+            yield from _ActorPool(work, workers, nodes).run(bar, done)
 
 
 class _Host:
-    """Holds one worker. A worker with an `on_progress` attribute reports the images done in its unit there."""
+    """Holds one worker."""
 
     def __init__(self) -> None:
         self._worker: Any = None
         self._images = 0
 
-    def start(self, make: Callable[[], Any], on_progress: Callable[[int], None] | None = None) -> None:
+    def start(self, make: Callable[[], Any], on_progress: Callable[[int], Any] | None = None) -> None:
         self._worker = make()
         if hasattr(self._worker, "on_progress"):
-            self._worker.on_progress = on_progress or (lambda images: setattr(self, "_images", images))
+            self._worker.on_progress = on_progress or self.progress
 
     def run(self, unit: Any) -> Any:
         failure = None
@@ -82,89 +84,131 @@ class _Host:
                 self._images = 0
         return SetAside(str(failure))
 
-    def progress(self) -> int:
+    def progress(self, images: int | None = None) -> int:
+        """The images done in the current unit, after noting a new count if one is given."""
+        self._images = self._images if images is None else images
         return self._images
 
 
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    is_up: bool = False
+    units: set[int] = field(default_factory=set)
+
+
 class _ActorPool(Generic[U]):
-    def __init__(self, work: Work[U], workers: int | None, session: Session) -> None:
-        self._work, self._asked, self._session = work, workers, session
+    def __init__(self, work: Work[U], workers: int | None, nodes: Nodes) -> None:
+        self._work, self._asked, self._nodes = work, workers, nodes
         self._queue = deque(range(len(work.units)))
-        self._calls: dict[Any, tuple[Any, int | None]] = {}  # call: its actor, and its unit once the actor is up
-        self._deaths: dict[int | None, int] = {}
+        self._actors: list[_Actor] = []
+        self._calls: dict[Any, tuple[_Actor, int | None]] = {}  # None is the call that starts the worker
+        self._deaths: Counter[int | None] = Counter()
+        self._working_at = time.monotonic()
 
     def run(self, bar: Bar, done: int) -> Iterator[tuple[U, Any]]:
         import ray
-        from ray.exceptions import RayActorError, RayTaskError
 
-        left = len(self._queue)
+        left, tended_at = len(self._queue), 0.0
         try:
             while left:
-                self._add_actors()
+                if time.monotonic() - tended_at > POLL_SECONDS or not self._calls:
+                    self._tend()
+                    bar.show(done + self._in_progress())
+                    tended_at = time.monotonic()
                 for call in ray.wait(list(self._calls), timeout=POLL_SECONDS)[0]:
-                    actor, number = self._calls.pop(call)
-                    try:
-                        result = ray.get(call)
-                    except RayTaskError as error:
-                        raise (error.cause if isinstance(error.cause, UserError | OSError) else error) from None
-                    except RayActorError as error:
-                        result = self._after_death(number, error)
-                        if result is None:
-                            continue
-                    else:
-                        self._feed(actor)
-                    if number is not None:
+                    for number, result in self._collect(call):
                         left, done = left - 1, done + self._work.size(self._work.units[number])
                         yield self._work.units[number], result
-                bar.show(done + self._in_progress())
+                self._feed()
         finally:
-            for actor, _ in self._calls.values():
-                ray.kill(actor)
+            for actor in self._actors:
+                ray.kill(actor.handle)
 
-    def _add_actors(self) -> None:
-        """Up to the number asked for or, by default, as many as the cluster has room for just now."""
+    def _tend(self) -> None:
+        """Check new nodes, and keep as many actors as were asked for or, by default, as the cluster can hold."""
         import ray
 
-        busy = sum(number is not None for _, number in self._calls.values())
-        if len(self._calls) >= min(busy + len(self._queue), self._asked or len(self._work.units)):
-            return
-        nodes, wants_gpu = self._session.nodes(), self._work.runs_network
-        gpus = sum(node.gpus for node in nodes) if wants_gpu else 0
-        cpus_each = CPUS_PER_NETWORK if wants_gpu else 1
-        wanted = self._asked or gpus or sum(max(1, n.cpus // cpus_each) for n in nodes if n.cpus) or 1
-        share = self._session.share(wanted, wants_gpu)
-        for _ in range(min(wanted, busy + len(self._queue)) - len(self._calls)):
-            options: Any = {"num_cpus": share.cpus, "num_gpus": share.gpus, "max_concurrency": 2}
-            actor: Any = ray.remote(**options)(_Host).remote()
-            self._calls[actor.start.remote(self._work.make)] = (actor, None)
+        work, nodes = self._work, self._nodes
+        nodes.check(work.files)
+        share = nodes.share(self._asked, work.device, CPUS_PER_NETWORK if work.runs_network else 1)
+        if nodes.scratch and nodes.capacity(share) < (self._asked or 1):
+            raise nodes.shortage(share, self._asked or 1, nodes.capacity(share))
+        # An actor that cannot be placed yet is what makes an autoscaler add a node.
+        growth = min(MOST_REQUESTED, nodes.growth().get("GPU", 0)) if share.gpus else 0
+        wanted = self._asked or max(1, nodes.capacity(share), growth)
+        busy = sum(bool(actor.units) for actor in self._actors)
+        for _ in range(min(wanted, busy + len(self._queue)) - len(self._actors)):
+            options: Any = {"num_cpus": share.cpus, "num_gpus": share.gpus, "max_concurrency": 3}
+            self._actors.append(actor := _Actor(ray.remote(**options)(_Host).remote()))
+            self._calls[actor.handle.start.remote(work.make)] = (actor, None)
+        if busy or any(actor.is_up for actor in self._actors) or self._any_is_placed():
+            self._working_at = time.monotonic()
+        elif time.monotonic() - self._working_at > max(10, nodes.patience(work.wait_minutes)):
+            raise nodes.shortage(share, 1, 0)
 
-    def _feed(self, actor: Any) -> None:
+    def _any_is_placed(self) -> bool:
+        """An actor that answers has its resources, though it may still be loading the model."""
         import ray
 
-        if self._queue:
-            number = self._queue.popleft()
-            self._calls[actor.run.remote(self._work.units[number])] = (actor, number)
+        return bool(ray.wait([actor.handle.progress.remote() for actor in self._actors], timeout=POLL_SECONDS)[0])
+
+    def _feed(self) -> None:
+        import ray
+
+        for actor in sorted((actor for actor in self._actors if actor.is_up), key=lambda actor: len(actor.units)):
+            if self._queue and (not actor.units or self._may_overlap(actor)):
+                actor.units.add(number := self._queue.popleft())
+                self._calls[actor.handle.run.remote(self._work.load(self._work.units[number]))] = (actor, number)
+            elif not actor.units:
+                ray.kill(actor.handle)
+                self._actors.remove(actor)
+
+    def _may_overlap(self, actor: _Actor) -> bool:
+        """A second unit hides the first's upload and its own first read. One that may crash its process runs alone."""
+        is_suspect = any(self._deaths[number] for number in (*actor.units, self._queue[0]))
+        return (
+            self._work.runs_network
+            and len(actor.units) == 1
+            and len(self._queue) > len(self._actors)
+            and not is_suspect
+        )
+
+    def _collect(self, call: Any) -> Iterator[tuple[int, Any]]:
+        """The call's unit, if that is now finished or given up."""
+        import ray
+        from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+
+        actor, number = self._calls.pop(call)
+        actor.units.discard(-1 if number is None else number)
+        try:
+            result = ray.get(call)
+        except RayTaskError as error:
+            self._nodes.check(self._work.files)  # which explains the failure better, if the node is the cause
+            raise (error.cause if isinstance(error.cause, UserError | OSError) else error) from None
+        except (RayActorError, OutOfMemoryError) as error:
+            if actor in self._actors:
+                ray.kill(actor.handle)
+                self._actors.remove(actor)
+            self._deaths[number] += 1
+            if number is None and self._deaths[None] >= TRIES * (len(self._actors) + 1):
+                raise UserError(f"Workers keep dying as they start, perhaps for lack of memory: {error}") from None
+            if number is not None and self._deaths[number] >= TRIES:
+                yield number, SetAside(f"its worker died {TRIES} times")
+            elif number is not None:
+                self._queue.append(number)
         else:
-            ray.kill(actor)
-
-    def _after_death(self, number: int | None, error: Exception) -> SetAside | None:
-        """Queue the unit again, unless it has now ended TRIES processes."""
-        self._deaths[number] = self._deaths.get(number, 0) + 1
-        if number is None:
-            if self._deaths[None] >= TRIES * max(1, len(self._calls)):
-                raise UserError(f"Workers keep dying as they start, perhaps for lack of memory. Try fewer. ({error})")
-            return None
-        if self._deaths[number] >= TRIES:
-            return SetAside(f"its worker died {TRIES} times")
-        self._queue.append(number)
-        return None
+            if number is None:
+                self._nodes.check(self._work.files)
+                actor.is_up, self._deaths[None] = True, 0
+            else:
+                yield number, result
 
     def _in_progress(self) -> int:
         import ray
         from ray.exceptions import RayError
 
-        busy = [actor for actor, number in self._calls.values() if number is not None and self._work.runs_network]
-        try:
-            return sum(ray.get([actor.progress.remote() for actor in busy], timeout=POLL_SECONDS))
-        except RayError:  # a death shows in the actor's own call
-            return 0
+        with suppress(RayError):  # a death shows in the actor's own call
+            busy = [actor for actor in self._actors if actor.units and self._work.runs_network]
+            return sum(ray.get([actor.handle.progress.remote() for actor in busy], timeout=0.05))
+        return 0

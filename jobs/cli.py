@@ -1,6 +1,7 @@
 """The `labelmill` command. Each command parses its arguments and calls the function of the same name."""
 
 import json
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -127,11 +128,13 @@ def label(
     pool: Annotated[str, Argument(help="A data set, a folder or prefix of images, tars, or one image.")],
     labels: Annotated[str, Argument(help="Where masks, confidence maps and statistics go.")],
     workers: Workers = None,
+    limit: Annotated[int | None, Option(help="Label only the pool's first images.", metavar="N")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Estimate hours, bytes and requests. Writes nothing.")] = False,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Label a pool. Running it again does only what is missing."""
-    _run("label", as_json, model, pool, labels, workers=workers, settings=settings or [])
+    _run("label", as_json, model, pool, labels, workers=workers, limit=limit, dry_run=dry_run, settings=settings or [])
 
 
 @app.command()
@@ -173,4 +176,6 @@ def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job lets go of its output
+    sys.stdout.reconfigure(errors="replace")  # type: ignore
     app(prog_name="labelmill")

@@ -9,11 +9,11 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..storage.errors import UserError
+from .nodes import Nodes
 
 LOOPBACK = "127.0.0.1"
 _LOCAL_ENVIRONMENT = {
@@ -29,33 +29,6 @@ _LOCAL_ENVIRONMENT = {
 }
 
 
-class Capacity(NamedTuple):
-    cpus: int
-    gpus: int
-
-
-@dataclass(frozen=True)
-class Session:
-    scratch: Path | None  # a private cluster's own folder, which all of its workers see
-
-    def nodes(self) -> list[Capacity]:
-        import ray
-
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return [Capacity(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
-
-    def share(self, workers: int, wants_gpu: bool) -> Capacity:
-        """What each of `workers` gets: a GPU where there are any, and as many CPUs as lets them all fit."""
-        nodes = self.nodes()
-        if wants_gpu and any(node.gpus for node in nodes):
-            gpus = sum(node.gpus for node in nodes)
-            if self.scratch and workers > gpus:
-                raise UserError(f"--workers {workers} needs {workers} GPUs, and this machine has {gpus}.")
-            return Capacity(max(1, min(node.cpus // node.gpus for node in nodes if node.gpus)), 1)
-        fitting = (c for c in range(max(n.cpus for n in nodes), 1, -1) if sum(n.cpus // c for n in nodes) >= workers)
-        return Capacity(next(fitting, 1), 0)
-
-
 def on_cluster() -> bool:
     """Whether the job was submitted to a cluster, or its caller has started Ray."""
     ray: Any = sys.modules.get("ray")
@@ -66,10 +39,10 @@ def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def local_gpus() -> int:
+def local_gpus(device: str | None = None) -> int:
     import torch
 
-    return torch.cuda.device_count()
+    return 0 if device == "cpu" else torch.cuda.device_count()
 
 
 def check_worker_count(workers: int | None) -> None:
@@ -78,11 +51,11 @@ def check_worker_count(workers: int | None) -> None:
 
 
 @contextmanager
-def connect(workers: int | None) -> Iterator[Session]:
+def connect(workers: int | None) -> Iterator[Nodes]:
     """Ray for the length of the block. A cluster that we did not start is left running."""
     ray: Any = sys.modules.get("ray")
     if ray and ray.is_initialized():
-        yield Session(None)
+        yield Nodes(None)
     elif on_cluster():
         import ray
 
@@ -93,16 +66,16 @@ def connect(workers: int | None) -> Iterator[Session]:
                 f"No Ray cluster answers at RAY_ADDRESS. Start it, or unset that variable. ({error})"
             ) from error
         try:
-            yield Session(None)
+            yield Nodes(None)
         finally:
             ray.shutdown()
     else:
-        with _private_cluster(workers or 1) as session:
-            yield session
+        with _private_cluster(workers or 1) as nodes:
+            yield nodes
 
 
 @contextmanager
-def _private_cluster(workers: int) -> Iterator[Session]:
+def _private_cluster(workers: int) -> Iterator[Nodes]:
     with tempfile.TemporaryDirectory(prefix="labelmill-") as scratch, _environment(_LOCAL_ENVIRONMENT):
         import ray
         from ray._private import ray_constants
@@ -125,7 +98,7 @@ def _private_cluster(workers: int) -> Iterator[Session]:
                     logging_level=logging.ERROR,
                     runtime_env=real_home,
                 )
-            yield Session(Path(scratch))
+            yield Nodes(Path(scratch))
         finally:
             ray.shutdown()
 

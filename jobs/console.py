@@ -1,15 +1,19 @@
 """What a person sees: progress and notes on stderr, results on stdout. Users' text is never read as markup."""
 
+import logging
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    from ..storage.claims import Claim
 
 Result = dict[str, Any]
 MOST_LISTED = 20
@@ -31,21 +35,39 @@ def warn(message: str) -> None:
     note(f"Warning: {message}", "yellow")
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+logging.getLogger("labelmill").addHandler(_Warnings(logging.WARNING))
+
+
 class Bar:
-    def __init__(self, display: bars.Progress, title: str, total: int, done: int) -> None:
-        self._display, self._title, self._total = display, title, total
+    def __init__(self, display: bars.Progress, title: str, total: int, done: int, claim: "Claim | None") -> None:
+        self._display, self._title, self._total, self._claim = display, title, total, claim
         self._task = display.add_task(title, total=total, completed=done, detail="")
         self._printed_at = time.monotonic()
+        self._initial, self._first = done, (done, self._printed_at)
+        self.show(done)
 
     def show(self, done: int, detail: str = "") -> None:
+        now = time.monotonic()
         self._display.update(self._task, completed=done, detail=detail)
-        if not _errors.is_terminal and time.monotonic() - self._printed_at > PLAIN_SECONDS:
-            self._printed_at = time.monotonic()
+        if self._first[0] == self._initial:  # the rate leaves out the time taken to start
+            self._first = (done, now)
+        if self._claim:
+            self._claim.report(
+                self._title, done, self._total, (done - self._first[0]) / max(1e-9, now - self._first[1])
+            )
+        if not _errors.is_terminal and now - self._printed_at > PLAIN_SECONDS and done != self._initial:
+            self._printed_at = now
             note(f"{self._title} {done}/{self._total}  {detail}".rstrip())
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
+def progress(title: str, total: int, done: int = 0, claim: "Claim | None" = None) -> Iterator[Bar]:
+    """With a claim, the progress also goes to whoever inspects the output."""
     columns = [
         bars.TextColumn("{task.description}"),
         bars.BarColumn(20),
@@ -55,7 +77,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
     ]
     hidden = not (_errors.is_terminal or _errors.is_jupyter)
     with bars.Progress(*columns, console=_errors, transient=True, disable=hidden, redirect_stdout=False) as display:
-        yield Bar(display, title, total, done)
+        yield Bar(display, title, total, done, claim)
 
 
 def timing(began: float, images: int) -> Result:
@@ -97,7 +119,7 @@ def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:,.2f}"
+        return f"{value:.2g}" if 0 < abs(value) < 0.01 else f"{value:,.2f}"
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile, require_truth
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, check_bad_share
 from ..storage.location import Where
 from .actors import SetAside, Work, run_units
@@ -30,7 +30,15 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
 
     size = min(UNIT_IMAGES, -(-len(truth) // (workers or 4)))
     units = [range(start, min(start + size, len(truth))) for start in range(0, len(truth), size)]
-    work: Work[Any] = Work(partial(Evaluator, file, config, truth), units, len, runs_network=True)
+    work: Work[Any] = Work(
+        partial(Evaluator, file, config, truth),
+        units,
+        len,
+        [file.location, truth.location / Manifest.FILE],
+        device=config.device,
+        runs_network=True,
+        wait_minutes=config.wait_minutes,
+    )
     tally = Tally()
     with progress("Evaluating", len(truth)) as bar:
         for _, outcome in run_units(work, workers, bar):

@@ -1,17 +1,21 @@
 """`labelmill export`."""
 
 import time
+from itertools import pairwise, starmap
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from ..pipeline.model_files import ModelFile
 from ..pipeline.statistics import threshold_bin
+from ..storage.ahead import map_ahead
+from ..storage.claims import Claim, claimed
 from ..storage.compute import pc
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, UserError, listed, unknown
-from ..storage.exports import FORMATS, Exporter, ExportUnit, coco_document, file_names
+from ..storage.exports import FORMATS, Exporter, ExportUnit, coco_document, file_names, plain_file_names
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where, is_partial
 from ..storage.runs import file_digest
@@ -19,8 +23,6 @@ from ..storage.sources.cityscapes import LABEL_IDS
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, timing, warn
-
-UNIT_IMAGES = 1000
 
 
 def export(
@@ -43,43 +45,66 @@ def export(
     exporter = Exporter(dataset.location, folder, form, threshold_bin(threshold or 0))
     _check(dataset, exporter)
     job = LabelsRecord.find(dataset.location)
-    if job and not Finished.read(dataset.location, job, ["name"]).is_complete:
+    if job and not Finished.read(dataset.location, job).is_complete:
         warn(f"{dataset.location} is incomplete: it holds {len(dataset)} of its pool's {job.pool_images} images.")
 
     # The markers of finished units lie in a hidden folder that is named after the inputs and removed at the end.
     inputs = (dataset.manifest.fingerprint, form, exporter.least_confidence, target.name)
     scratch = folder / f".labelmill-{xxh3_64_hexdigest(repr(inputs).encode())}"
-    index = dataset.index
-    existing = [file.name for file in folder.files()] if suffix else []
-    if suffix:
-        names = file_names(index["name"], suffix)
-        exists = pc.is_in(pc.utf8_lower(names), pa.array([name.lower() for name in existing], pa.string()))
-        index = index.append_column("target", names).append_column("target_exists", exists)
-    units = [ExportUnit(scratch / str(n), index[n : n + UNIT_IMAGES]) for n in range(0, len(index), UNIT_IMAGES)]
-    marked = {file.name for file in scratch.files()}
-    todo = [u for u in units if u.marker.name not in marked or (suffix and not pc.all(u.rows["target_exists"]).as_py())]
+    markers = [scratch / f"{piece}.jsonl" for piece in range(len(dataset.pieces))]
+    with claimed(folder if suffix else scratch) as claim:
+        found = _export_pieces(dataset, exporter, markers, workers, claim)
+        try:
+            if not suffix:
+                description = "Model-labelled with Labelmill" if job else "Exported by Labelmill"
+                with target.writing() as path, path.open("w") as sink:
+                    sink.writelines(coco_document(dataset, markers, description))
+                    sink.flush()
+                    _require_new(target, path)
+        finally:
+            list(map_ahead(Location.delete, markers, scratch.threads))
+    scratch.remove_if_empty()
+    result = {"location": target.url, "format": form, "images": len(dataset), "resumed_from": found}
+    return result | timing(began, len(dataset) - found)
 
-    found = len(index) - sum(len(unit.rows) for unit in todo)
-    work = Work(lambda: exporter, todo, lambda unit: len(unit.rows), seconds_each=5e-3 if exporter.is_slow else 2e-4)
-    with progress("Exporting", len(index), found) as bar:
+
+def _export_pieces(
+    dataset: Dataset, exporter: Exporter, markers: list[Location], workers: int | None, claim: Claim
+) -> int:
+    """Returns how many images were found done."""
+    suffix, spans = FORMATS[exporter.form].suffix, list(starmap(slice, pairwise(dataset.starts)))
+    names, exists = _targets(dataset, exporter.dest, suffix) if suffix else (pa.array([]), np.ones(0, bool))
+    marked = {file.name for file in markers[0].parent.walk()}
+    todo = [n for n, marker in enumerate(markers) if marker.name not in marked or not exists[spans[n]].all()]
+
+    def size(piece: int) -> int:
+        return spans[piece].stop - spans[piece].start
+
+    def unit(piece: int) -> ExportUnit:
+        targets = zip(names[spans[piece]].to_pylist(), exists[spans[piece]].tolist(), strict=True)
+        return ExportUnit(markers[piece], dataset.location / dataset.pieces[piece], list(targets))
+
+    found, files = len(dataset) - sum(map(size, todo)), [claim.file, dataset.location / Manifest.FILE]
+    work = Work(lambda: exporter, todo, size, files, unit, seconds_each=5e-3 if exporter.is_slow else 2e-4)
+    with progress("Exporting", len(dataset), found, claim) as bar:
         outcomes = [outcome for _, outcome in run_units(work, workers, bar, found)]
     if damaged := [outcome.reason for outcome in outcomes if isinstance(outcome, SetAside)]:
         raise DamagedError(f"Some masks could not be read: {listed(damaged)}. Restore those files and run this again.")
-    try:
-        if not suffix:
-            description = "Model-labelled with Labelmill" if job else "Exported by Labelmill"
-            with target.writing() as path, path.open("w") as sink:
-                sink.writelines(coco_document(units, dataset.manifest.classes, description))
-                sink.flush()
-                _require_new(target, path)
-    finally:
-        scratch.delete_folder()
-    for name in existing:
-        if is_partial(name):
-            (folder / name).delete()
-    found += sum(outcomes)
-    result = {"location": target.url, "format": form, "images": len(index), "resumed_from": found}
-    return result | timing(began, len(index) - found)
+    return found + sum(outcomes)
+
+
+def _targets(dataset: Dataset, dest: Location, suffix: str) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """Each image's file name, and whether the destination has such a file."""
+    names = pa.concat_tables(dataset.tables(["name"]))["name"]
+    existing = pa.array((file.name for file in dest.walk()), pa.string())
+    for name in filter(is_partial, existing.filter(pc.ends_with(existing, ".partial")).to_pylist()):
+        (dest / name).delete()
+    targets, plain = file_names(names, suffix), plain_file_names(names, suffix)
+    if stale := plain.filter(
+        pc.and_not(pc.is_in(plain, existing), pc.is_in(plain, targets.combine_chunks()))
+    ).to_pylist():
+        raise UserError(f"{dest / stale[0]} exists, and several images now share that name. Export to a new folder.")
+    return targets, pc.is_in(targets, existing).to_numpy()
 
 
 def _check(dataset: Dataset, exporter: Exporter) -> None:

@@ -2,13 +2,16 @@
 
 from dataclasses import asdict
 
+import numpy as np
+
 from ..pipeline.model_files import ModelFile
-from ..storage.compute import pc
+from ..storage.claims import running_job
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, UserError, listed
+from ..storage.generations import Packing
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
-from ..storage.packing import Packing
+from ..storage.masks import IGNORE
 from ..storage.runs import RunRecord, RunState, file_digest
 from .console import Result, skipped_fields, warn
 
@@ -17,6 +20,7 @@ def inspect(location: Where, *, verify: bool = False) -> Result:
     """Summarise a data set, a run, labels or a weights file. With `verify`, raise if any stored byte is wrong."""
     root = Location.of(location)
     problems: list[str] = []
+    job = _describe_job(root)
     if run := RunRecord.find(root):
         state = RunState.find(root) or RunState()
         result = {"kind": "run"} | describe_run(root, run, state)
@@ -30,6 +34,8 @@ def inspect(location: Where, *, verify: bool = False) -> Result:
     else:
         labels, manifest = LabelsRecord.find(root), Manifest.find(root)
         if not labels and not manifest:
+            if job:
+                return {"location": root.url} | job
             if Packing.find(root):
                 raise UserError(f"{root} is only partly packed. Run its `labelmill pack` again to finish it.")
             raise UserError(f"{root} is not a data set, a run or labels. Check the path.")
@@ -41,32 +47,42 @@ def inspect(location: Where, *, verify: bool = False) -> Result:
             result |= _describe_labels(root, labels)
     if problems:
         raise DamagedError(f"{root} is damaged: {listed(problems, 20)}. Restore those files, or make it again.")
-    return result | ({"verified": True} if verify else {})
+    return result | job | ({"verified": True} if verify else {})
+
+
+def _describe_job(root: Location) -> Result:
+    """The job that is writing an output now, wherever it runs."""
+    job = running_job(root)
+    if job is None:
+        return {}
+    left = round((job.total - job.done) / job.per_second) if job.per_second > 0 else None
+    return {
+        "running": {"activity": job.activity.lower(), "done": job.done, "of": job.total, "host": job.host},
+        "seconds_left": left,
+    }
 
 
 def describe_dataset(dataset: Dataset) -> Result:
-    manifest, index = dataset.manifest, dataset.index
-    pixels = max(1, sum(manifest.class_pixels))
-    sides = {side: pc.min_max(index[side]).as_py() for side in ("width", "height")}
+    manifest = dataset.manifest
+    ignored = manifest.pixels.get(IGNORE, 0)
+    pixels = max(1, sum(manifest.pixels.values()) - ignored)
+    foreign = {Location(name).parent.url for name in manifest.shards if not name.startswith("shards/")}
     return {
         "location": dataset.location.url,
         "task": manifest.task,
         "labeled": dataset.is_labeled,
         "images": manifest.images,
         **skipped_fields(manifest.skipped),
-        "shards": len(manifest.shards),
+        "shards": len(manifest.indexes),
         "bytes": sum(manifest.shards.values()),
-        "images_lie_in": sorted(
-            {Location(name).parent.url for name in manifest.shards if not name.startswith("shards/")}
-        ),
+        "images_lie_in": sorted(foreign),
         "generation": manifest.generation,
-        **sides,
-        "ignored_percent": 100 * manifest.ignored_pixels / (pixels + manifest.ignored_pixels)
-        if dataset.is_labeled
-        else None,
+        "sides": dict(zip(("shortest", "longest"), manifest.sides, strict=True)),
+        "ignored_percent": 100 * ignored / (pixels + ignored) if dataset.is_labeled else None,
         "classes": [
             {"id": number, "class": name, "pixels": count, "percent": 100 * count / pixels}
-            for number, (name, count) in enumerate(zip(manifest.classes, manifest.class_pixels, strict=True))
+            for number, name in enumerate(manifest.classes)
+            for count in [manifest.pixels.get(number, 0)]
         ],
     }
 
@@ -74,13 +90,19 @@ def describe_dataset(dataset: Dataset) -> Result:
 def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
     """Two pools may share images freely. A labelled set might be used for validation."""
     if dataset.is_labeled or other.is_labeled:
-        shared = dataset.index["name"].filter(
-            pc.is_in(dataset.index["image_checksum"], other.index["image_checksum"].combine_chunks())
-        )
-        if len(shared):
+        small, large = sorted((dataset, other), key=len)
+        checksums = small.column("image_checksum")
+        is_shared = np.zeros(len(small), bool)
+        order = np.argsort(checksums)
+        for table in large.tables(["image_checksum"]):
+            theirs = table["image_checksum"].to_numpy()
+            rows = order[np.searchsorted(checksums, theirs, sorter=order) % len(order)]
+            is_shared[rows[checksums[rows] == theirs]] = True
+        if is_shared.any():
             warn(
-                f"{len(shared)} images of {dataset.location} also appear in {other.location}, such as {shared[0]}. "
-                "If one is a validation set and the other is trained on, its scores will be too high."
+                f"{is_shared.sum()} images of {small.location} also appear in {large.location}, such as "
+                f"{small.name_of(int(is_shared.argmax()))}. If one is a validation set and the other is trained on, "
+                "its scores will be too high."
             )
 
 
@@ -104,7 +126,7 @@ def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
 
 
 def _describe_labels(root: Location, job: LabelsRecord) -> Result:
-    finished = Finished.read(root, job, ["name"])
+    finished = Finished.read(root, job)
     return {
         "location": root.url,
         "images": finished.images,

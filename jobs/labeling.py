@@ -6,25 +6,38 @@ from typing import Any
 
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile
+from ..storage.claims import claimed
 from ..storage.documents import require_empty, require_same
-from ..storage.errors import DamagedError, check_bad_share, listed
-from ..storage.labels import Finished, LabelsRecord, clear_unfinished, commit_labels
+from ..storage.errors import DamagedError, UserError, check_bad_share, listed
+from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
-from ..storage.pools import Pool, Unit
+from ..storage.pools import Pool, Todo
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, skipped_fields, timing, warn
+from .estimating import estimate
 from .settings import Settings, read_settings
 
 
 def label(
-    model: Where, pool: Where, labels: Where, *, workers: int | None = None, settings: Settings | None = None
+    model: Where,
+    pool: Where,
+    labels: Where,
+    *,
+    workers: int | None = None,
+    limit: int | None = None,
+    dry_run: bool = False,
+    settings: Settings | None = None,
 ) -> Result:
     """Write a mask, a confidence map and statistics for each image. Running it again does only what is missing."""
     began = time.monotonic()
     check_worker_count(workers)
+    if limit is not None and limit < 1:
+        raise UserError(f"--limit {limit} leaves nothing to label. Give 1 or more.")
     config = Config.parse(read_settings(settings), "label")
     file, images, output = ModelFile.open(model), Pool.open(Location.of(pool)), Location.of(labels)
+    for message in images.notes:
+        warn(message)
     job = LabelsRecord(
         model=file.location.url,
         model_digest=file.digest,
@@ -34,50 +47,67 @@ def label(
         config=config.used_by("label"),
         defining=config.defining("label"),
         pool=images.location.url,
-        pool_images=len(images.index),
+        pool_images=len(images),
     )
-    saved = LabelsRecord.find(output)
-    if saved is None:
-        require_empty(output, "labels")
-    elif Finished.read(output, saved, []).markers:  # labels that hold nothing yet bind no setting
-        digest = "the digest of the model's weights"
-        require_same(output, saved.defining | {digest: saved.model_digest}, job.defining | {digest: job.model_digest})
-    finished = Finished.read(output, job)
-    units = list(images.units(finished, output))
-    for message in images.notes:
-        warn(message)
-    job.save(output)
-    clear_unfinished(output, list(finished.markers))
+    work: Work[Todo] = Work(
+        partial(make_labeler, file, config, output, job),
+        [],
+        lambda todo: todo.images,
+        files=[file.location, images.some_file()],
+        load=images.unit,
+        device=config.device,
+        runs_network=True,
+        wait_minutes=config.wait_minutes,
+    )
+    if dry_run:
+        work.units = list(images.todo(_finished(output, job), limit, relocate=False))
+        return estimate(work, images, workers) | {"seconds": timing(began, 0)["seconds"]}
 
-    todo = sum(len(unit.rows) for unit in units)
-    work = Work(partial(_labeler, file, config, output, job), units, lambda unit: len(unit.rows), runs_network=True)
-    set_aside, skipped = [], {}
-    with progress("Labelling", job.pool_images, job.pool_images - todo) as bar:
-        for unit, outcome in run_units(work, workers, bar, job.pool_images - todo):
-            if isinstance(outcome, SetAside):
-                set_aside.append(f"{_describe(unit)}: {outcome.reason}")
-            else:
-                skipped |= outcome
-                check_bad_share(skipped, job.pool_images, config.max_bad, "--set max_bad=SHARE")
-
-    finished = Finished.read(output, job)
-    check_bad_share(finished.skipped, job.pool_images, config.max_bad, "--set max_bad=SHARE")
-    if finished.images:
-        commit_labels(output, finished, images.relocated(finished.index))
+    with claimed(output) as claim:
+        finished = _finished(output, job)
+        work.units, work.files = list(images.todo(finished, limit)), [*work.files, claim.file]
+        job.save(output)
+        finished.clear_the_rest()
+        total, todo = min(len(images), limit or len(images)), sum(unit.images for unit in work.units)
+        set_aside, skipped = [], {}
+        with progress("Labelling", total, total - todo, claim) as bar:
+            for unit, outcome in run_units(work, workers, bar, total - todo):
+                if isinstance(outcome, SetAside):
+                    set_aside.append(f"{_describe(images, unit)}: {outcome.reason}")
+                else:
+                    skipped |= outcome
+                    check_bad_share(skipped, total, config.max_bad, "--set max_bad=SHARE")
+        finished = Finished.read(output, job)
+        check_bad_share(finished.skipped, max(total, finished.images), config.max_bad, "--set max_bad=SHARE")
+        if finished.images:
+            finished.commit()
     if set_aside:
         raise DamagedError(
             f"{len(set_aside)} shards were set aside, and the others are labelled. {listed(set_aside, 20)}. "
             "Mend the cause and run the command again."
         )
     result = {"location": output.url, "model": job.model, "images": finished.images, **skipped_fields(finished.skipped)}
-    return result | {"shards": len(finished.markers), "resumed_from": job.pool_images - todo} | timing(began, todo)
+    return result | {"shards": len(finished.notes), "resumed_from": total - todo} | timing(began, todo)
 
 
-def _labeler(*arguments: Any) -> Any:
+def make_labeler(*arguments: Any) -> Any:
     from ..pipeline.workers import Labeler  # on the worker, so that a driver of actors need not load torch
 
     return Labeler(*arguments)
 
 
-def _describe(unit: Unit) -> str:
-    return f"{len(unit.rows)} images from {unit.rows['name'][0]} on, in {unit.rows['image_file'][0]}"
+def _finished(output: Location, job: LabelsRecord) -> Finished:
+    """What the output holds already. Labels that hold nothing yet bind no setting."""
+    saved = LabelsRecord.find(output)
+    if saved is None:
+        require_empty(output, "labels")
+        return Finished(output, job, {})
+    finished, digest = Finished.read(output, saved), "the digest of the model's weights"
+    if finished.notes:
+        require_same(output, saved.defining | {digest: saved.model_digest}, job.defining | {digest: job.model_digest})
+    return Finished(output, job, finished.notes)
+
+
+def _describe(pool: Pool, todo: Todo) -> str:
+    first = pool.unit(todo).rows[0]
+    return f"{todo.images} images from {first.name} on, in {first.spans['image'].file}"

@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from ..storage.claims import Claim, claimed
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import MAX_BAD, UserError, check_bad_share, unknown
+from ..storage.generations import Generation
 from ..storage.labels import LabelsRecord
 from ..storage.location import Location, Where
-from ..storage.packing import Generation
 from ..storage.sources import open_source
 from ..storage.sources.source import Request
 from .actors import SetAside, Work, run_units
@@ -44,11 +45,17 @@ def pack(
         raise unknown("task", task, TASKS)
     if shard_size is not None and not 0 < shard_size < 1_000_000:
         raise UserError(f"--shard-size {shard_size} is out of range. Give 1 to 999,999 images.")
+    if not 0 <= max_bad <= 1:
+        raise UserError(f"--max-bad {max_bad:g} is not a share. Give 0 to 1, as in 0.1.")
     request = Request(
         *(None if where is None else Location.of(where) for where in (masks, list, classes)),
         split=split,
         ignore=[str(value) for value in ([ignore] if isinstance(ignore, int | str) else ignore)],
-        maps=[f"{old}={new}" for old, new in map.items()] if isinstance(map, Mapping) else map,
+        maps=[f"{old}={new}" for old, new in map.items()]
+        if isinstance(map, Mapping)
+        else [map]
+        if isinstance(map, str)
+        else map,
         unlabeled=unlabeled,
     )
     root, found = Location.of(dataset), open_source(Location.of(source), request)
@@ -56,38 +63,46 @@ def pack(
     for message in found.notes:
         warn(message)
 
-    generation = Generation(root, found, task, shard_size)
-    manifest, todo = generation.before, 0
-    try:
-        if generation.plans:
-            todo = _pack_shards(generation, workers)
-            manifest, index = generation.gather()
-            names = {entry.name for entry in found.entries}
-            bad = {name: reason for name, reason in manifest.skipped.items() if name in names}
-            check_bad_share(bad, len(names), max_bad, "--max-bad")
-            manifest = generation.commit(manifest, index)
-    except UserError:
-        generation.abandon()
-        raise
+    with claimed(root) as claim:
+        generation = Generation(root, found, task, shard_size)
+        manifest, todo = generation.before, 0
+        try:
+            if generation.shards:
+                todo = _pack_shards(generation, workers, claim)
+                manifest, skipped = generation.gather()
+                check_bad_share(skipped, found.count, max_bad, "--max-bad")
+                manifest = generation.commit(manifest)
+        except UserError:
+            generation.abandon()
+            raise
+    if found.is_labeled and len(manifest.present_classes) == 1:
+        warn(f"The masks show only {manifest.classes[manifest.present_classes[0]]}. Check how they were saved.")
     packed = Dataset(root, manifest)
     if found.stays_in_place:
         note(f"The images are indexed where they lie, so keep the tars of {source}. --copy packs a copy instead.")
     for other in _neighbours(root):
-        warn_of_overlap(packed, other)
+        with suppress(OSError, UserError):  # another data set's damage is no concern of this command
+            warn_of_overlap(packed, other)
     summary = describe_dataset(packed)
-    return {"format": found.format} | summary | {"resumed_from": len(found.entries) - todo} | timing(began, todo)
+    return {"format": found.format} | summary | {"resumed_from": found.count - todo} | timing(began, todo)
 
 
-def _pack_shards(generation: Generation, workers: int | None) -> int:
+def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> int:
     """Returns how many images were still to do."""
-    plans, packer, source = generation.start(), generation.packer, generation.source
-    todo = sum(len(plan.entries) for plan in plans)
-    work = Work(lambda: packer, plans, lambda plan: len(plan.entries), seconds_each=3e-3 if source.is_labeled else 1e-4)
-    done = len(source.entries) - todo
-    with progress("Packing", len(source.entries), done) as bar:
-        for plan, outcome in run_units(work, workers, bar, done):
+    shards, packer, source = generation.start(), generation.packer, generation.source
+    todo, first = (
+        sum(shard.images for shard in shards),
+        Location(generation.plan_of(generation.shards[0]).entries[0].image.url),
+    )
+    seconds_each = 3e-3 if source.is_labeled else 1e-4 if first.is_local else 5e-4
+    work = Work(
+        lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of, seconds_each
+    )
+    with progress("Packing", source.count, source.count - todo, claim) as bar:
+        for shard, outcome in run_units(work, workers, bar, source.count - todo):
             if isinstance(outcome, SetAside):
-                raise UserError(f"The shard that starts at {plan.entries[0].name} failed: {outcome.reason}.")
+                name = generation.plan_of(shard).entries[0].name
+                raise UserError(f"The shard that starts at {name} failed: {outcome.reason}.")
     return todo
 
 
@@ -97,6 +112,4 @@ def _neighbours(root: Location) -> Iterator[Dataset]:
         for folder in root.parent.folders()[:MOST_NEIGHBOURS]:
             with suppress(OSError, UserError):
                 if folder != root and (manifest := Manifest.find(folder)) and not LabelsRecord.find(folder):
-                    neighbour = Dataset(folder, manifest)
-                    if len(neighbour.index):
-                        yield neighbour
+                    yield Dataset(folder, manifest)

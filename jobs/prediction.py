@@ -30,7 +30,7 @@ class Segmentation(NamedTuple):
 class Model:
     def __init__(self, file: ModelFile, config: Config) -> None:
         self.classes = file.card.classes
-        self._predictor = load_predictor(file, config, Worker())
+        self._predictor = load_predictor(file, config, Worker.alone(config.device))
 
     def predict(self, image: Where | Image.Image | np.ndarray) -> Segmentation:
         """`image` is a path or URL, a PIL image, or a uint8 array of (H, W), (H, W, 3) RGB or (H, W, 4) RGBA."""

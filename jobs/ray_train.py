@@ -1,8 +1,9 @@
-"""Running the training loop on Ray Train's workers."""
+"""Running the training loop on Ray Train's workers, through failures and changes in the cluster's size."""
 
 import logging
+import tempfile
+import time
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,18 @@ import ray.train
 import torch
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.util.queue import Empty, Queue
 
 from ..pipeline.hardware import Worker
 from ..pipeline.plan import Event, Plan
 from ..storage.errors import UserError
-from .cluster import Capacity, Session
+from ..storage.location import Location
+from ..storage.runs import RunState
+from .console import note, warn
+from .nodes import Nodes, Share
+from .watching import Watcher
+
+MOST_FAILURES = 4  # in a row, with no new checkpoint between them
+REGROW_SECONDS = 60  # a group runs for at least this long before it is restarted to take in more workers
 
 
 class _NoRendezvous(Backend):
@@ -34,53 +41,125 @@ class _LocalConfig(TorchConfig):
         return _NoRendezvous
 
 
-def fit(plan: Plan, session: Session, workers: int, share: Capacity, show: Callable[[Event], None]) -> None:
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
-    events = Queue(actor_options={"num_cpus": 0})
-    # The run stores its own checkpoints, so Ray Train's folder holds nothing of value.
-    storage = str(session.scratch) if session.scratch else _shared_folder(plan)
-    trainer = TorchTrainer(
-        _work,
-        train_loop_config={"plan": plan, "events": events, "cpus": share.cpus, "scratch": session.scratch},
-        torch_config=_LocalConfig() if session.scratch else TorchConfig(),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers, use_gpu=bool(share.gpus), resources_per_worker={"CPU": share.cpus}
-        ),
-        run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=storage),
-    )
-    finished: Future[Any] = Future()
+def _mailbox() -> Any:
+    class Mailbox:  # defined here, it travels as code, and its process imports nothing
+        def __init__(self) -> None:
+            self.events: list[Any] = []
+            self.stop = False
 
-    def run() -> None:
-        try:
-            finished.set_result(trainer.fit())
-        except Exception as error:
-            finished.set_exception(error)
+        def post(self, event: Any) -> bool:
+            self.events.append(event)
+            return self.stop
 
-    Thread(target=run, daemon=True).start()
-    while not finished.done() or not events.empty():
-        try:
-            show(events.get(timeout=0.2))
-        except Empty:
-            continue
-    failures = getattr(finished.exception(), "worker_failures", {})
-    for failure in failures.values():
-        cause = getattr(failure, "_base_exc", failure)
-        if isinstance(cause, UserError | OSError):
+        def collect(self, stop: bool) -> list[Any]:
+            self.stop, events, self.events = stop, self.events, []
+            return events
+
+    beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # a worker's node may be taken away
+    return ray.remote(num_cpus=0, label_selector=beside_driver)(Mailbox).remote()
+
+
+def train_on(nodes: Nodes, plan: Plan, workers: int | None, files: list[Location], watcher: Watcher) -> None:
+    """Start on all the workers asked for. After a loss go on with those that are left, and grow back when possible."""
+    config = plan.config
+    share, groups = nodes.share(workers or 1, config.device, 1), config.batch // config.group
+    wanted = workers or (min(groups, max(1, nodes.capacity(share), nodes.growth().get("GPU", 0))) if share.gpus else 1)
+    needed, failures, saved = workers or 1, 0, -1
+    nodes.request(share, wanted)
+    try:
+        while not watcher.is_stopping:
+            nodes.wait_for(share, needed, config.wait_minutes, watcher.poll)
+            nodes.check(files)
+            count = max(needed, min(wanted, nodes.room(share)))
+            failure = _Attempt(nodes, plan, count, share).watch(watcher, may_grow=count < wanted)
+            step, needed = (RunState.find(plan.run) or RunState()).step, 1
+            if failure is None and step == config.steps:
+                return
+            failures, saved = (failure is not None) + (failures if step == saved else 0), step
+            if failure is not None:
+                reason = _cause(failure)
+                if failures >= MOST_FAILURES:
+                    raise UserError(
+                        f"Training failed {failures} times without getting past step {step}: {reason}"
+                    ) from failure
+                warn(f"Training goes back to step {step}, after this failure: {reason}")
+            time.sleep(2)  # for the old workers' resources to show as free
+    finally:
+        nodes.request(share, 0)
+
+
+def _cause(failure: BaseException) -> str:
+    """One line on why the workers failed. Raises what another try would not mend."""
+    causes = [getattr(cause, "_base_exc", cause) for cause in getattr(failure, "worker_failures", {}).values()]
+    for cause in causes:
+        if isinstance(cause, UserError | OSError | torch.OutOfMemoryError):
             raise cause
-    finished.result()
+    first = next((cause for cause in causes if not isinstance(cause, RuntimeError)), causes[0] if causes else failure)
+    return f"{type(first).__name__}: {str(first).strip().partition(chr(10))[0]}"
 
 
-def _shared_folder(plan: Plan) -> str:
-    return (plan.run / "ray").url
+class _Attempt:
+    """One group of workers, from its start to its end."""
+
+    def __init__(self, nodes: Nodes, plan: Plan, workers: int, share: Share) -> None:
+        logging.getLogger("ray.train").setLevel(logging.ERROR)
+        self._nodes, self._share, self._mailbox = nodes, share, _mailbox()
+        self._finished: Future[Any] = Future()
+        self._storage = (
+            tempfile.TemporaryDirectory()
+        )  # the run keeps its own checkpoints, so nothing of value goes here
+        meeting = nodes.scratch and (nodes.scratch / uuid.uuid4().hex)
+        self._trainer = TorchTrainer(
+            _work,
+            train_loop_config={"plan": plan, "mailbox": self._mailbox, "cpus": share.cpus, "meeting": meeting},
+            torch_config=_LocalConfig() if meeting else TorchConfig(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=workers, use_gpu=bool(share.gpus), resources_per_worker={"CPU": share.cpus}
+            ),
+            run_config=ray.train.RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=self._storage.name,
+                # Ray would wait for ever for a node that is gone. `train_on` counts what is left instead.
+                failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        )
+
+    def watch(self, watcher: Watcher, may_grow: bool) -> BaseException | None:
+        Thread(target=self._fit, daemon=True).start()
+        began, grows, is_last = time.monotonic(), False, False
+        try:
+            while not is_last:
+                time.sleep(0.1)
+                is_last = self._finished.done()
+                if (
+                    may_grow
+                    and not grows
+                    and time.monotonic() - began > REGROW_SECONDS
+                    and self._nodes.room(self._share)
+                ):
+                    grows = True
+                    note("The cluster has grown. Saving, to go on with more workers.")
+                for event in ray.get(self._mailbox.collect.remote(grows or watcher.is_stopping)):
+                    watcher.show(Event(*event))
+        finally:
+            ray.kill(self._mailbox)  # which ends rank 0 at its next step, if we are leaving early
+        return self._finished.exception()
+
+    def _fit(self) -> None:
+        try:
+            self._finished.set_result(self._trainer.fit())
+        except Exception as error:
+            self._finished.set_exception(error)
 
 
 def _work(job: dict[str, Any]) -> None:
     from ..pipeline.loop import Training  # here, which spares the driver and the controller importing timm
 
-    context, device = ray.train.get_context(), get_device()
-    worker = Worker(device, job["cpus"], context.get_world_rank(), context.get_world_size())
-    torch.set_num_threads(worker.cpus)
-    if job["scratch"]:
-        backend, meeting = "nccl" if worker.is_gpu else "gloo", Path(job["scratch"], "rendezvous").as_uri()
+    context = ray.train.get_context()
+    torch.set_num_threads(job["cpus"])
+    worker = Worker(get_device(), context.get_world_rank(), context.get_world_size())
+    if job["meeting"]:
+        backend, meeting = "nccl" if worker.is_gpu else "gloo", Path(job["meeting"]).as_uri()
         torch.distributed.init_process_group(backend, meeting, world_size=worker.count, rank=worker.rank)
-    Training(job["plan"], worker, job["events"].put).run()
+    mailbox = job["mailbox"]
+    Training(job["plan"], worker, lambda event: ray.get(mailbox.post.remote(tuple(event)))).run()

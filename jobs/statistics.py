@@ -15,9 +15,9 @@ def stats(labels: Where, *, threshold: float = 0.95) -> Result:
     job = LabelsRecord.find(root)
     if job is None:
         raise UserError(f"{root} holds no labels. Give the output of `labelmill label`.")
-    finished = Finished.read(root, job, ["name"])
+    finished = Finished.read(root, job)
     if not finished.is_complete:
         warn(f"Only {finished.images} of the pool's {job.pool_images} images are labelled so far.")
-    files = (statistics_file(root, "classes", number) for number in finished.markers)
+    files = (root / statistics_file("classes", number) for number in finished.notes)
     tables = map_ahead(lambda file: read_table(file, COLUMNS), files, threads=4)
     return {"images": finished.images, "skipped": len(finished.skipped)} | summarise(tables, job.classes, threshold)

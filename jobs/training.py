@@ -1,25 +1,31 @@
 """`labelmill train`: check the inputs, claim the run, and start its workers."""
 
+import gc
+import shutil
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
 from ..models.catalog import ENCODERS, fetch_pretrained
 from ..pipeline.config import Config, Fitted
 from ..pipeline.model_files import require_truth
-from ..pipeline.plan import Event, Plan
+from ..pipeline.plan import Plan
 from ..pipeline.sampling import check_workers
-from ..storage.dataset import Dataset
+from ..storage.claims import Claim, claimed
+from ..storage.dataset import Dataset, Manifest
 from ..storage.documents import require_empty, require_same
 from ..storage.errors import UserError
 from ..storage.location import Location, Where
-from ..storage.runs import Pin, RunRecord, RunState
+from ..storage.runs import LAST, PRETRAINED, Pin, RunRecord, RunState
 from .cluster import check_worker_count, connect, local_gpus, on_cluster
-from .console import Bar, Result, note, progress, timing, warn
+from .console import Result, timing, warn
 from .inspection import describe_run, warn_of_overlap
+from .nodes import Nodes
 from .settings import Settings, read_recipe, read_settings
+from .watching import Watcher
 
 
 def train(
@@ -53,19 +59,20 @@ def train(
         unlabeled=[Pin.of(pool) for pool in pools],
         val=None if held_out is None else Pin.of(held_out),
     )
-    saved, state = RunRecord.find(run), RunState.find(run) or RunState()
-    if saved is None:
-        require_empty(run, "run")
-    elif state.checkpoints:  # a run that has stored nothing yet binds no setting
-        require_same(run, saved.inputs(), record.inputs())
-        require_same(run, saved.config, config.defining("train"))
-
-    start = state.step
-    if start < config.steps:
-        if not state.checkpoints:
-            _fetch_encoder(config.encoder)
-        used_pools = [] if config.method == "supervised" else pools
-        start = _launch(Plan(config, run, truth, used_pools, held_out), record, workers)
+    with claimed(run) as claim, ExitStack() as stack:
+        saved, state = RunRecord.find(run), RunState.find(run) or RunState()
+        if saved is None:
+            require_empty(run, "run")
+        elif state.checkpoints:  # a run that has stored nothing yet binds no setting
+            require_same(run, saved.inputs(), record.inputs())
+            require_same(run, saved.config, config.defining("train"))
+        watcher = Watcher(config, claim, stack)
+        if state.step < config.steps or not (run / LAST).is_file():
+            plan = Plan(config, run, truth, [] if config.method == "supervised" else pools, held_out)
+            plan.pretrained = None if state.checkpoints else _fetch_encoder(config.encoder)
+            record.save(run)
+            _launch(plan, workers, claim, watcher)
+    start = state.step if watcher.start is None else watcher.start
     result = describe_run(run, record, RunState.find(run) or state)
     return result | {"resumed_from": start} | timing(began, 2 * config.batch * (config.steps - start))
 
@@ -86,67 +93,55 @@ def _fit(config: Config, labeled: Dataset, pools: list[Dataset], val: Dataset | 
         raise UserError(
             f"pool_weights has {len(config.pool_weights)} numbers for {len(pools)} pools. Give one for each."
         )
-    short_sides = np.minimum(labeled.index["width"].to_numpy(), labeled.index["height"].to_numpy())
+    short_sides = np.minimum(labeled.column("width"), labeled.column("height"))
     return config.fitted(sum(map(len, pools)) or len(labeled), int(np.median(short_sides)))
 
 
-def _fetch_encoder(name: str) -> None:
+def _fetch_encoder(name: str) -> Location | None:
     try:
-        fetch_pretrained(ENCODERS[name])
+        path = fetch_pretrained(ENCODERS[name])
     except OSError as error:
         raise UserError(
             f"Cannot get the weights of {name} (timm/{ENCODERS[name].timm_name}) from huggingface.co: "
             f"{str(error).splitlines()[0]} Check the connection, or set HF_HOME to a cache that holds them."
         ) from error
+    return Location.of(path) if path else None
 
 
-def _launch(plan: Plan, record: RunRecord, workers: int | None) -> int:
-    """Train to the end. Returns the step that the workers started from."""
-    config = plan.config
-    groups = config.batch // config.group
+def _launch(plan: Plan, workers: int | None, claim: Claim, watcher: Watcher) -> None:
+    """Train to the end. When the device's memory runs out, go on from the last checkpoint with half the micro-batch."""
+    import torch
+
+    from ..pipeline.hardware import GPU_MICRO_BATCH
+
+    if on_cluster() and plan.pretrained:  # so that the hub is asked once, and only by this node
+        with plan.pretrained.reading() as cached, (plan.run / PRETRAINED).writing() as path:
+            shutil.copyfile(cached, path)
+        plan.pretrained = plan.run / PRETRAINED
     if workers is None and not on_cluster():
-        workers = max(1, min(local_gpus(), groups))
-    with ExitStack() as stack:
-        display = _Display(config, stack)
-        if workers == 1 and not on_cluster():
-            from ..pipeline.hardware import Worker
-            from ..pipeline.loop import Training
-
-            record.save(plan.run)
-            Training(plan, Worker(), display.show).run()
-        else:
-            session = stack.enter_context(connect(workers))
-            from .ray_train import fit
-
-            workers = workers or max(1, min(sum(node.gpus for node in session.nodes()), groups))
-            share = session.share(workers, wants_gpu=True)
-            record.save(plan.run)
-            fit(plan, session, workers, share, display.show)
-    return display.start
+        workers = max(1, min(local_gpus(plan.config.device), plan.config.batch // plan.config.group))
+    is_here = workers == 1 and not on_cluster()
+    with nullcontext() if is_here else connect(workers) as nodes, watcher.saving_on_signals():
+        while True:
+            try:
+                return _train_once(plan, nodes, workers, claim, watcher)
+            except torch.OutOfMemoryError:
+                half = min(plan.config.micro_batch or GPU_MICRO_BATCH, 2 * plan.config.batch) // 2
+            if not half:
+                raise UserError("One crop does not fit the device's memory. Free it, or use a smaller crop or encoder.")
+            warn(f"The device ran out of memory. Going on with micro_batch={half}; the batch stays the same.")
+            plan = replace(plan, config=plan.config.model_copy(update={"micro_batch": half}))
+            gc.collect()
 
 
-class _Display:
-    def __init__(self, config: Fitted, stack: ExitStack) -> None:
-        self._config, self._stack = config, stack
-        self._bar: Bar | None = None
-        self.start = 0
+def _train_once(plan: Plan, nodes: Nodes | None, workers: int | None, claim: Claim, watcher: Watcher) -> None:
+    if nodes is None:
+        from ..pipeline.hardware import Worker
+        from ..pipeline.loop import Training
 
-    def show(self, event: Event) -> None:
-        config, content = self._config, event.content
-        if event.kind == "start":
-            self.start = content["step"]
-            burn_in = f", the first {config.burn_in} on labels alone" if config.burn_in else ""
-            note(
-                f"{config.method} with {config.encoder}: {config.steps} steps{burn_in}; crop {config.crop}, batch "
-                f"{config.batch}, {content['precision']} on {content['workers']} × {content['device']}."
-                + (f" Continuing from step {self.start}." if self.start else "")
-            )
-            self._bar = self._bar or self._stack.enter_context(progress("Training", config.steps, self.start))
-        elif event.kind == "step" and self._bar:
-            row = content[-1]
-            kept = "labels alone" if row.get("kept") is None else f"kept {row['kept']:.0%}"
-            self._bar.show(row["step"], f"loss {row['loss']:.3f}, {kept}")
-        elif event.kind == "val":
-            note(f"Step {content[0].step}: mIoU " + ", ".join(f"{s.score:.2f} ({s.role})" for s in content))
-        elif event.kind == "warning":
-            warn(content)
+        Training(plan, Worker.alone(plan.config.device), watcher.show).run()
+    else:
+        from .ray_train import train_on
+
+        datasets = [plan.labeled, *plan.pools, *([plan.val] if plan.val else [])]
+        train_on(nodes, plan, workers, [claim.file, *(data.location / Manifest.FILE for data in datasets)], watcher)

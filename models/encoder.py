@@ -1,14 +1,16 @@
 """DINOv2 from timm, tapped at four blocks, for images of any size."""
 
 import math
+from pathlib import Path
 from typing import cast
 
 import timm
 import torch
+from safetensors.torch import load_file
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
-from .catalog import PATCH, Architecture, fetch_pretrained
+from .catalog import PATCH, Architecture
 
 
 class Encoder(nn.Module):
@@ -21,9 +23,9 @@ class Encoder(nn.Module):
         self.vit = cast(VisionTransformer, vit.to_empty(device=torch.get_default_device()))
         self.architecture = architecture
 
-    def initialise(self) -> None:
-        if path := fetch_pretrained(self.architecture):
-            self.vit.load_state_dict(timm.models.load_state_dict(path))
+    def initialise(self, pretrained: Path | str | None = None) -> None:
+        if pretrained:
+            self.vit.load_state_dict(load_file(pretrained))
         else:
             fresh = timm.create_model(self.architecture.timm_name, **(self.architecture.changes or {}))
             self.vit.load_state_dict(fresh.state_dict())

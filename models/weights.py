@@ -1,6 +1,7 @@
 """Weight files: safetensors that carry all that is needed to use them."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -41,7 +42,11 @@ def save_tensors(path: Path, kind: str, tensors: "Mapping[str, Tensor]", fields:
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     path.touch()
     mode = path.stat().st_mode
-    save_file(plain, path, {"labelmill": json.dumps({"format": f"labelmill-{kind}", "version": VERSION} | fields)})
+    try:
+        save_file(plain, path, {"labelmill": json.dumps({"format": f"labelmill-{kind}", "version": VERSION} | fields)})
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(number[1]) if number else 0, str(error)) from error
     path.chmod(mode)  # safetensors makes the file private, whatever the umask
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from ..models.weights import ModelCard, read_fields, save_tensors, save_weights
 from ..storage.errors import DamagedError
 from ..storage.location import Location, is_partial
-from ..storage.runs import BEST, LAST, Checkpoint, RunState, file_digest
+from ..storage.runs import BEST, LAST, PRETRAINED, Checkpoint, RunState, file_digest
 from .learner import Learner
 
 
@@ -33,7 +33,11 @@ def save(run: Location, state: RunState, learner: Learner, card: ModelCard) -> N
     state.save(run)
     kept = {checkpoint.file for checkpoint in state.checkpoints}
     for file in run.files():
-        is_ours = re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name) or is_partial(file.name)
+        is_ours = (
+            re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name)
+            or file.name == PRETRAINED
+            or is_partial(file.name)
+        )
         if is_ours and file.name not in kept:
             (run / file.name).delete()
 

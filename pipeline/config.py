@@ -33,7 +33,7 @@ _ALL = "train eval label"
 
 
 class Config(BaseModel):
-    """None, which users write as `auto`, lets the job choose."""
+    """None lets the job choose. For any key, users write `auto` for its default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -80,10 +80,20 @@ class Config(BaseModel):
         1.0, "Side of the stored confidence map, relative to the image. 0 stores none", "label", ge=0, le=1
     )
 
+    device: Literal["cpu", "gpu"] | None = _key(
+        None, "`cpu` or `gpu`. Auto: a GPU where there is one, or where the cluster can add one", _ALL, True
+    )
+    wait_minutes: float | None = _key(
+        None, "How long to wait for a cluster's resources. Auto: 1, or 30 if it autoscales", _ALL, True, ge=0
+    )
     precision: Literal["fp32", "bf16"] | None = _key(None, "Auto: `bf16` where the hardware has it", _ALL, True)
     compile: bool | None = _key(None, "Compile the encoder's blocks. Auto: on GPUs, from 1,000 steps", "train", True)
     micro_batch: int | None = _key(
-        None, "The most images in one pass of the network. Auto: 8 on a GPU, 2 on a CPU", _ALL, True, gt=0
+        None,
+        "The most images in one pass of the network; halved when memory runs out. Auto: 8 on a GPU; on a CPU, 2 crops",
+        _ALL,
+        True,
+        gt=0,
     )
     checkpoint_every: int | None = _key(
         None, "Steps between checkpoints. Auto: by time and at validations only", "train", True, gt=0
@@ -126,7 +136,7 @@ class Config(BaseModel):
                     )
                 raise unknown("setting", str(name), cls.keys(command))
         try:
-            return cls.model_validate({name: None if value == "auto" else value for name, value in settings.items()})
+            return cls.model_validate({name: value for name, value in settings.items() if value != "auto"})
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
@@ -150,6 +160,8 @@ class Config(BaseModel):
     def fitted(self, epoch_images: int, short_side: int) -> "Fitted":
         """Choose what was left to the job from the data and the run's length."""
         steps = self.steps or max(self.min_steps, self.epochs * (epoch_images // self.batch))
+        if self.burn_in and self.burn_in >= steps and self.method != "supervised":
+            raise UserError(f"burn_in={self.burn_in} leaves none of the {steps} steps for the pool. Lower it.")
         chosen = {
             "steps": steps,
             "crop": min(PAPER_CROP, max(2 * PATCH, short_side // PATCH * PATCH)),

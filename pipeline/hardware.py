@@ -2,27 +2,42 @@
 
 import os
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from ..storage.errors import UserError
+
 T = TypeVar("T")
 Precision = Literal["fp32", "bf16"]
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+GPU_MICRO_BATCH = 8
+CPU_MICRO_BATCH = 2
 
 
 @dataclass(frozen=True)
 class Worker:
-    device: torch.device = field(default_factory=default_device)
-    cpus: int = field(default_factory=lambda: min(torch.get_num_threads(), os.cpu_count() or 1))
+    device: torch.device
     rank: int = 0
     count: int = 1
+
+    @staticmethod
+    def alone(device: str | None) -> "Worker":
+        if device == "gpu" and not torch.cuda.is_available():
+            raise UserError(
+                "device=gpu was asked for, and torch finds no CUDA device. Check the driver, or leave it out."
+            )
+        is_gpu = device != "cpu" and torch.cuda.is_available()
+        return Worker(torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu"))
+
+    @property
+    def cpus(self) -> int:
+        """Threads for decoding and encoding. A GPU's worker reserves one CPU, and uses what its machine has."""
+        return min(8, os.cpu_count() or 1) if self.is_gpu else min(8, torch.get_num_threads())
 
     @property
     def is_gpu(self) -> bool:
@@ -37,7 +52,7 @@ class Worker:
         return asked or ("bf16" if has_bf16 else "fp32")
 
     def micro_batch(self, asked: int | None) -> int:
-        return asked or (8 if self.is_gpu else 2)
+        return asked or (GPU_MICRO_BATCH if self.is_gpu else CPU_MICRO_BATCH)
 
     def autocast(self, precision: Precision) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "bf16")

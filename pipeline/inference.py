@@ -1,14 +1,12 @@
 """Running a network over samples, each exactly once, while threads read, decode and finish the others."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import count, takewhile
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..storage.ahead import held_back
+from ..storage.ahead import in_background, map_ahead
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError
 from ..storage.images import decode_image
@@ -16,36 +14,52 @@ from ..storage.index import Sample
 from .tasks import Predictor, Task
 
 R = TypeVar("R")
-WAITING_PIXELS = 64 << 20  # images that wait for others of their size hold at most this many
-Decoded = tuple[Sample, np.ndarray | BadImageError]
+WAITING_BYTES = 192 << 20  # the most that images hold while they wait for others of their size
+CHUNK_BYTES = 64 << 10
+CHUNK_PIXELS = 1 << 18
+Decoded = tuple[Sample, np.ndarray]
 
 
 def predict_all(
     predictor: Predictor, samples: Iterator[Sample], finish: Callable[[Any, Sample], R], threads: int
 ) -> Iterator[tuple[Sample, R | BadImageError]]:
     """Each sample with `finish(prediction, sample)`, or with the reason why it is no image, in no set order."""
-    ahead = 2 * predictor.batch
-    with ThreadPoolExecutor(1, "read") as reader, ThreadPoolExecutor(threads, "codec") as codecs:
+    bad: list[tuple[Sample, BadImageError]] = []
 
-        def read_next() -> Future[Decoded] | None:
-            sample = next(samples, None)
-            return codecs.submit(_decode, sample) if sample else None
+    def images() -> Iterator[Decoded]:
+        for chunk in map_ahead(lambda some: list(map(_decode, some)), in_background(_chunks(samples)), threads):
+            for sample, image in chunk:
+                if isinstance(image, BadImageError):
+                    bad.append((sample, image))
+                else:
+                    yield sample, image
 
-        def predicted() -> Iterator[tuple[Sample, Future[R] | BadImageError]]:
-            reads = (read.result() for read in held_back((reader.submit(read_next) for _ in count()), ahead))
-            for batch in _by_size((d.result() for d in takewhile(bool, reads) if d), predictor.batch):
-                if isinstance(batch[0][1], BadImageError):
-                    yield batch[0][0], batch[0][1]
-                    continue
-                predictions = predictor([image for _, image in batch])  # type: ignore
-                for (sample, _), prediction in zip(batch, predictions, strict=True):
-                    yield sample, codecs.submit(finish, prediction, sample)
+    def predicted() -> Iterator[list[tuple[Sample, Any]]]:
+        for batch in _by_size(images(), predictor):
+            outcomes = list(zip((sample for sample, _ in batch), predictor([image for _, image in batch]), strict=True))
+            each = max(1, CHUNK_PIXELS // batch[0][1][..., 0].size)
+            yield from (outcomes[start : start + each] for start in range(0, len(outcomes), each))
 
-        for sample, outcome in held_back(predicted(), ahead):
-            yield sample, outcome.result() if isinstance(outcome, Future) else outcome
+    def finished(outcomes: list[tuple[Sample, Any]]) -> list[tuple[Sample, R]]:
+        return [(sample, finish(prediction, sample)) for sample, prediction in outcomes]
+
+    for results in map_ahead(finished, predicted(), threads):
+        yield from results
+    yield from bad
 
 
-def _decode(sample: Sample) -> Decoded:
+def _chunks(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    """Small images go to a thread in groups: handing each one over would cost more than decoding it."""
+    chunk, size = [], 0
+    for sample in samples:
+        chunk.append(sample)
+        if (size := size + len(sample.parts["image"])) >= CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _decode(sample: Sample) -> tuple[Sample, np.ndarray | BadImageError]:
     try:
         image = decode_image(sample.parts["image"])
     except BadImageError as error:
@@ -53,18 +67,19 @@ def _decode(sample: Sample) -> Decoded:
     return sample._replace(row=sample.row._replace(width=image.width, height=image.height)), np.asarray(image)
 
 
-def _by_size(decoded: Iterable[Decoded], batch: int) -> Iterator[list[Decoded]]:
-    """Batches of images of one size. A sample that did not decode goes by itself."""
+def _by_size(decoded: Iterable[Decoded], predictor: Predictor) -> Iterator[list[Decoded]]:
+    """Batches of images of one size."""
     buckets: dict[tuple[int, ...], list[Decoded]] = {}
+    waiting = 0
     for sample, image in decoded:
-        if isinstance(image, BadImageError):
-            yield [(sample, image)]
-            continue
-        buckets.setdefault(image.shape, []).append((sample, image))
-        if len(buckets[image.shape]) == batch:
-            yield buckets.pop(image.shape)
-        while sum(shape[0] * shape[1] * len(bucket) for shape, bucket in buckets.items()) > WAITING_PIXELS:
-            yield buckets.pop(next(iter(buckets)))
+        bucket = buckets.setdefault(image.shape, [])
+        bucket.append((sample, image))
+        waiting += image.size
+        is_full = len(bucket) >= predictor.batch_size(*image.shape[:2])
+        while is_full or waiting > WAITING_BYTES:
+            batch, is_full = buckets.pop(image.shape if is_full else next(iter(buckets))), False
+            waiting -= len(batch) * batch[0][1].size
+            yield batch
     yield from buckets.values()
 
 

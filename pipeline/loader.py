@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..storage.ahead import REMOTE_THREADS, held_back
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, SpanIndex
 from ..storage.errors import BadImageError, DamagedError, UserError
-from ..storage.index import Sample
+from ..storage.index import Sample, read_samples
+from ..storage.shards import locate
 from .config import Fitted
 from .hardware import Worker
 from .sampling import Purpose, Stream, slot_rng, worker_slots
@@ -22,6 +23,7 @@ CACHED_BYTES = 512 << 20  # a labelled set up to this size is read only once
 SAMPLES_AHEAD = 64
 STAND_IN_TRIES = 100
 
+Reference = tuple[int, int, int]  # a sample's stream, data set and row
 WeakView = Callable[[Sample, int, np.random.Generator], dict[str, np.ndarray]]
 
 
@@ -32,12 +34,12 @@ class Batch:
     labeled: dict[str, Tensor]
     unlabeled: dict[str, Tensor] = field(default_factory=dict)
     rngs: list[np.random.Generator] = field(default_factory=list)  # the method's, one for each unlabelled slot
-    names: list[str] = field(default_factory=list)
+    samples: list[Reference] = field(default_factory=list)
     bad: dict[str, str] = field(default_factory=dict)  # corrupt samples that were replaced, with reasons
 
 
 class Drawn(NamedTuple):
-    name: str
+    sample: Reference
     view: dict[str, np.ndarray]
     bad: dict[str, str]
 
@@ -46,30 +48,36 @@ class Feed:
     """The weak views of one stream: the labelled set, or the pools."""
 
     def __init__(self, datasets: Sequence[Dataset], purpose: Purpose, config: Fitted, view: WeakView) -> None:
-        self._datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
+        self.datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
         is_labeled = purpose == Purpose.LABELED
-        self._parts = datasets[0].manifest.parts if is_labeled else ["image"]
+        self._spans = [SpanIndex(dataset, dataset.manifest.parts if is_labeled else ["image"]) for dataset in datasets]
         weights = None if is_labeled else config.pool_weights
         self.stream = Stream([len(dataset) for dataset in datasets], weights, (config.seed, int(purpose)))
-        size = sum(d.index[f"{part}_size"].to_numpy().sum() for d in datasets for part in self._parts)
-        self._sample = cache(self._read) if is_labeled and size <= CACHED_BYTES else self._read
+        is_cached = is_labeled and self._spans[0].total_bytes <= CACHED_BYTES
+        self._sample = cache(self._read) if is_cached else self._read
+        files = (
+            locate(d.location, file) for d, spans in zip(datasets, self._spans, strict=True) for file in spans.files
+        )
+        self.is_local = all(file.is_local for file in files)
 
     def draw(self, step: int, slot: int, position: int) -> Drawn:
         rng = slot_rng(self._config.seed, self._purpose, step, slot)
         source, row = self.stream[position]
-        dataset, bad = self._datasets[source], {}
+        dataset, bad = self.datasets[source], {}
         for _ in range(STAND_IN_TRIES):
-            name = dataset.index["name"][row].as_py()
             try:
-                return Drawn(name, self._view(self._sample(source, row), self._config.crop, rng), bad)
+                return Drawn(
+                    (int(self._purpose), source, row),
+                    self._view(self._sample(source, row), self._config.crop, rng),
+                    bad,
+                )
             except (BadImageError, DamagedError) as error:
-                bad[f"{name} in {dataset.location}"] = str(error)
+                reason = bad[f"{dataset.name_of(row)} in {dataset.location}"] = str(error)
                 row = int(rng.integers(len(dataset)))
-        raise UserError(f"{dataset.location} gave only corrupt images. Check it with `labelmill inspect --verify`.")
+        raise UserError(f"{dataset.location} gave only corrupt images ({reason}). Check it with `inspect --verify`.")  # type: ignore
 
     def _read(self, source: int, row: int) -> Sample:
-        dataset = self._datasets[source]
-        return dataset.read(dataset.row(row, self._parts))
+        return next(read_samples(self.datasets[source].location, [self._spans[source][row]]))
 
 
 class Loader:
@@ -80,8 +88,11 @@ class Loader:
         self._feeds = [Feed([labeled], Purpose.LABELED, config, view)]
         if pools:
             self._feeds.append(Feed(pools, Purpose.UNLABELED, config, view))
-        is_local = all(dataset.is_local for dataset in (labeled, *pools))
-        self._threads = min(8, worker.cpus) if is_local else REMOTE_THREADS
+        self._threads = worker.cpus if all(feed.is_local for feed in self._feeds) else REMOTE_THREADS
+
+    def name_of(self, sample: Reference) -> str:
+        stream, source, row = sample
+        return self._feeds[stream].datasets[source].name_of(row)
 
     def draws(self, steps: int) -> tuple[int, int]:
         """How many labelled and unlabelled samples the first `steps` steps take, over all workers."""
@@ -107,7 +118,7 @@ class Loader:
                     self._stack(labeled),
                     self._stack(unlabeled),
                     [slot_rng(self._config.seed, Purpose.METHOD, step, slot) for slot in slots],
-                    [drawn.name for drawn in labeled + unlabeled],
+                    [drawn.sample for drawn in labeled + unlabeled],
                     {name: reason for drawn in labeled + unlabeled for name, reason in drawn.bad.items()},
                 )
         finally:

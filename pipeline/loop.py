@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import torch
 
@@ -24,16 +24,16 @@ COMPILE_STEPS = 1000  # a shorter run does not repay compiling
 
 
 class Training:
-    def __init__(self, plan: Plan, worker: Worker, tell: Callable[[Event], None]) -> None:
+    def __init__(self, plan: Plan, worker: Worker, tell: Callable[[Event], bool]) -> None:
         self._plan, self._worker, self._config = plan, worker, plan.config
         self._task = TASKS[plan.card.task]
-        self._tell = tell if worker.rank == 0 else lambda event: None
+        self._tell = tell if worker.rank == 0 else lambda event: False
         self._state = RunState.find(plan.run) or RunState()
         self._learner = self._start_learner()
         if self._state.checkpoints:
             self._state.step = checkpoints.restore(plan.run, self._state, self._learner)
         self._loader = Loader(plan.labeled, plan.pools, plan.config, self._task.weak_view, worker)
-        self._monitor = Monitor(plan.config, worker, METHODS[plan.config.method], self._warn)
+        self._monitor = Monitor(plan.config, worker, METHODS[plan.config.method], self._warn, self._loader.name_of)
         self._monitor.bad |= self._state.skipped
         self._log = MetricLog(plan.run, self._state.step) if worker.rank == 0 else None
         self._saved_at = time.monotonic()
@@ -53,6 +53,8 @@ class Training:
             )
         )
         try:
+            if start == config.steps:  # only its weights were missing
+                self._save()
             with closing(self._loader.batches(start)) as batches:
                 for number in range(start, config.steps):
                     began = time.monotonic()
@@ -66,11 +68,13 @@ class Training:
                     validates = self._plan.val is not None and (is_last or done % config.validate_every == 0)
                     saves = is_last or validates or done % (config.checkpoint_every or config.steps) == 0
                     if saves or done % log_every == 0:
-                        self._read_metrics()
+                        stops = self._read_metrics()
                         if validates:
                             self._validate()
-                        if saves or self._is_time_to_save():
+                        if saves or stops or self._is_time_to_save():
                             self._save()
+                        if stops:
+                            return
         finally:
             if self._log:
                 self._log.close()
@@ -81,7 +85,8 @@ class Training:
             torch.manual_seed(config.seed)
             network = self._task.network(self._plan.card)
             if worker.rank == 0 and not state.checkpoints:
-                network.encoder.initialise()
+                with self._plan.pretrained.reading() if self._plan.pretrained else nullcontext() as path:
+                    network.encoder.initialise(path)
         # Rank 0 chooses for all, and a resumed run keeps the kernels that it started with.
         precision = worker.precision(config.precision or state.precision)  # type: ignore
         repays = worker.is_gpu and config.steps >= COMPILE_STEPS
@@ -89,13 +94,15 @@ class Training:
         state.precision, state.compiled = precision, compiled = worker.gather((precision, compiled))[0]
         return Learner(network, config, worker, precision, compiled)
 
-    def _read_metrics(self) -> None:
+    def _read_metrics(self) -> bool:
+        """Returns whether the run has been asked to stop."""
         rows = self._monitor.read()
-        images = sum(len(dataset) for dataset in (self._plan.labeled, *self._plan.pools))
-        check_bad_share(self._monitor.bad, images, self._config.max_bad, "--set max_bad=SHARE")
+        for dataset in (self._plan.labeled, *self._plan.pools):
+            bad = {name: why for name, why in self._monitor.bad.items() if name.endswith(f" in {dataset.location}")}
+            check_bad_share(bad, len(dataset), self._config.max_bad, "--set max_bad=SHARE")
         for row in rows if self._log else ():
             self._log.add_train(row)  # type: ignore
-        self._tell(Event("step", rows))
+        return any(self._worker.gather(self._tell(Event("step", rows))))
 
     def _validate(self) -> None:
         val, state, worker, card = self._plan.val, self._state, self._worker, self._plan.card
@@ -105,7 +112,10 @@ class Training:
         state.latest = []
         for role, model in self._learner.models.items():
             predictor = self._task.predictor(model.eval(), card, config, worker)
-            tally = sum(worker.gather(evaluate(self._task, predictor, val, rows, card.classes, worker.cpus)), Tally())
+            with torch.compiler.set_stance("force_eager"):  # compiled blocks know only the crop's shape
+                tally = sum(
+                    worker.gather(evaluate(self._task, predictor, val, rows, card.classes, worker.cpus)), Tally()
+                )
             check_bad_share(tally.skipped, len(val), config.max_bad, "--set max_bad=SHARE")
             self._monitor.bad |= {f"{name} in {val.location}": reason for name, reason in tally.skipped.items()}
             scores = self._task.scores(tally.total, card.classes)
@@ -116,7 +126,7 @@ class Training:
         state.latest.sort(key=lambda score: -score.score)
         if state.best is None or state.latest[0].score > state.best.score:
             state.best = state.latest[0]
-        self._tell(Event("val", state.latest))
+        self._tell(Event("val", {"step": state.step, "scores": {s.role: s.score for s in state.latest}}))
 
     def _is_time_to_save(self) -> bool:
         return time.monotonic() - self._saved_at > 60 * self._config.checkpoint_minutes

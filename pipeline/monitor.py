@@ -11,7 +11,7 @@ from ..storage.errors import UserError, listed
 from .config import Fitted
 from .hardware import Worker
 from .learner import lr_factor
-from .loader import Batch
+from .loader import Batch, Reference
 
 MAX_NON_FINITE = 5  # steps in a row
 ZERO_KEPT_STEPS = 100
@@ -20,7 +20,7 @@ ZERO_KEPT_STEPS = 100
 class _Entry(NamedTuple):
     step: int  # counted from 1: the steps done
     metrics: list[str]
-    names: list[str]
+    samples: list[Reference]
     bad: dict[str, str]
     seconds: float
     waited: float
@@ -29,8 +29,16 @@ class _Entry(NamedTuple):
 class Monitor:
     """Every worker sees the same rows, so all of them stop together."""
 
-    def __init__(self, config: Fitted, worker: Worker, columns: list[str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: Fitted,
+        worker: Worker,
+        columns: list[str],
+        warn: Callable[[str], None],
+        name_of: Callable[[Reference], str],
+    ) -> None:
         self._config, self._worker, self._columns, self._warn = config, worker, columns, warn
+        self._name_of = name_of
         self._entries: list[_Entry] = []
         self._ratios: list[Tensor] = []
         self._non_finite: list[list[str]] = []
@@ -38,7 +46,7 @@ class Monitor:
         self.bad: dict[str, str] = {}
 
     def add(self, step: int, ratios: dict[str, Tensor], batch: Batch, seconds: float, waited: float) -> None:
-        self._entries.append(_Entry(step, list(ratios), batch.names, batch.bad, seconds, waited))
+        self._entries.append(_Entry(step, list(ratios), batch.samples, batch.bad, seconds, waited))
         self._ratios += ratios.values()
 
     def read(self) -> list[dict[str, Any]]:
@@ -65,7 +73,7 @@ class Monitor:
         if math.isfinite(row["gradient_norm"]):
             self._non_finite = []
         else:
-            self._non_finite.append([name for entry in entries for name in entry.names])
+            self._non_finite.append([self._name_of(sample) for entry in entries for sample in entry.samples])
             self._warn(
                 f"Step {row['step']} had a non-finite gradient and changed nothing: {listed(self._non_finite[-1])}"
             )

@@ -18,6 +18,7 @@ class Plan:
     labeled: Dataset
     pools: list[Dataset]
     val: Dataset | None
+    pretrained: Location | None = None  # the encoder's first weights, where the workers can read them
 
     @property
     def card(self) -> ModelCard:
@@ -26,7 +27,7 @@ class Plan:
 
 
 class Event(NamedTuple):
-    """What rank 0 tells whoever started the run."""
+    """What rank 0 tells whoever started the run, in plain types. The answer says whether to save and stop."""
 
     kind: str  # start, step, val or warning
     content: Any

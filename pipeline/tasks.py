@@ -18,7 +18,9 @@ from .segmentation import predict, records, scores, views
 
 
 class Predictor(Protocol):
-    batch: int  # how many images of one size it likes to get at once
+    def batch_size(self, height: int, width: int) -> int:
+        """How many images of this size it likes to get at once."""
+        ...
 
     def __call__(self, images: Sequence[np.ndarray]) -> Sequence[Any]: ...
 

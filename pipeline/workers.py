@@ -1,6 +1,10 @@
 """The workers of `label` and `eval`. Each handles one shard at a time and knows nothing of the cluster."""
 
-from collections.abc import Callable
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain
+from threading import Lock
 
 import torch
 from safetensors.torch import load_file
@@ -8,7 +12,7 @@ from torch import nn
 
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError, UserError
-from ..storage.index import index_rows, read_samples
+from ..storage.index import Sample, read_samples
 from ..storage.labels import LabelsRecord, write_labels_shard
 from ..storage.location import Location
 from ..storage.pools import Unit
@@ -40,20 +44,36 @@ def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predicto
 
 
 class Labeler:
+    """Two threads may call it: one then reads or uploads while the other has the network."""
+
     def __init__(self, model: ModelFile, config: Config, output: Location, job: LabelsRecord) -> None:
-        self._worker = Worker()
-        self._predictor = load_predictor(model, config, self._worker)
+        self._worker = Worker.alone(config.device)
+        self.predictor = load_predictor(model, config, self._worker)
         self._config, self._output, self._job = config, output, job
-        self.on_progress: Callable[[int], None] = lambda images: None
+        self._turn = Lock()
+        self.on_progress: Callable[[int], object] = lambda images: None
 
     def __call__(self, unit: Unit) -> dict[str, str]:
         """Label one shard. Returns the images that were skipped, with reasons."""
+        samples = read_samples(self._output, unit.rows)
+        return self._label(chain([next(samples)], samples), self._output, unit.number)
+
+    def trial(self, unit: Unit) -> tuple[float, float, str]:
+        """Label into a temporary folder. Returns the seconds and the bytes for each image, and the kind of device."""
+        samples = list(read_samples(self._output, unit.rows))
+        with tempfile.TemporaryDirectory() as folder:
+            self._label(iter(samples[:8]), Location(folder), 0)  # the first passes are slow
+            began = time.monotonic()
+            self._label(iter(samples), Location(folder), 0)
+            seconds, size = time.monotonic() - began, sum(file.size for file in Location(folder).walk())
+        return seconds / len(samples), size / len(samples), self._worker.device.type
+
+    def _label(self, samples: Iterator[Sample], output: Location, number: int) -> dict[str, str]:
         job, task = self._job, TASKS[self._job.task]
-        samples = read_samples(self._output, index_rows(unit.rows, ["image"]))
         outcomes = predict_all(
-            self._predictor, samples, lambda p, _: task.record(p, job.classes, self._config), self._worker.cpus
+            self.predictor, samples, lambda p, _: task.record(p, job.classes, self._config), self._worker.cpus
         )
-        with write_labels_shard(self._output, unit.number, job) as shard:
+        with write_labels_shard(output, number, job) as shard, self._turn:
             for sample, outcome in outcomes:
                 if isinstance(outcome, BadImageError):
                     shard.skipped[sample.row.name] = (str(outcome), sample.row.stamp)
@@ -65,7 +85,7 @@ class Labeler:
 
 class Evaluator:
     def __init__(self, model: ModelFile, config: Config, dataset: Dataset) -> None:
-        self._worker = Worker()
+        self._worker = Worker.alone(config.device)
         self._predictor = load_predictor(model, config, self._worker)
         self._card, self._dataset = model.card, dataset
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,3 +30,12 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
     with ThreadPoolExecutor(threads) as pool:
         for future in held_back((pool.submit(function, item) for item in items), threads):
             yield future.result()
+
+
+def in_background(items: Iterator[T], count: int = 2) -> Iterator[T]:
+    """The items in order, taken from their source on another thread. None of them may be None."""
+    with ThreadPoolExecutor(1) as thread:
+        for future in held_back((thread.submit(next, items, None) for _ in repeat(None)), count):
+            if (item := future.result()) is None:
+                return
+            yield item

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
+from .claims import FOLDER as CLAIMS
 from .errors import DamagedError, UserError
 from .location import Location, is_partial
 
@@ -49,9 +50,13 @@ def write_table(file: Location, table: pa.Table, notes: dict[str, Any] | None = 
 
 def read_table(file: Location, columns: list[str] | None = None) -> pa.Table:
     try:
-        table = pq.ParquetFile(pa.BufferReader(file.read()), page_checksum_verification=True).read(columns)
-    except (pa.ArrowInvalid, FileNotFoundError) as error:
-        raise DamagedError(f"{file} is missing or damaged ({error}). Restore it from a copy.") from error
+        data = pa.BufferReader(file.read())
+    except FileNotFoundError as error:
+        raise DamagedError(f"{file} is missing. Restore it from a copy.") from error
+    try:
+        table = pq.ParquetFile(data, page_checksum_verification=True).read(columns, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedError(f"{file} is damaged ({error}). Restore it from a copy.") from error
     _check_version(file, notes_of(table)["version"], TABLE_VERSION)
     return table
 
@@ -60,12 +65,14 @@ def notes_of(table: pa.Table) -> dict[str, Any]:
     return json.loads(table.schema.metadata[b"labelmill"])
 
 
+def read_notes(file: Location) -> dict[str, Any]:
+    return notes_of(read_table(file, []))
+
+
 def require_empty(folder: Location, kind: str) -> None:
     """Refuse to start an output among files that we did not write."""
-    if folder.is_file():
-        raise UserError(f"{folder} is a file. Name a new or empty folder for the {kind}.")
-    for file in folder.files():
-        if not is_partial(file.name) and file.name != ".DS_Store":
+    for file in folder.walk():
+        if not is_partial(file.name) and file.name != ".DS_Store" and not file.name.startswith(f"{CLAIMS}/"):
             raise UserError(f"{folder} already holds other files ({file.name}). Name a new folder for the {kind}.")
 
 

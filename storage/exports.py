@@ -1,9 +1,9 @@
 """Masks in the forms that other tools read. A format is one function and one line in FORMATS."""
 
 import io
-from colorsys import hsv_to_rgb
 import json
 from collections.abc import Callable, Iterator
+from colorsys import hsv_to_rgb
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ import pyarrow as pa
 from PIL import Image
 from pycocotools import mask as rle
 
-from .ahead import REMOTE_THREADS, map_ahead
+from .ahead import map_ahead
 from .compute import pc
+from .dataset import Dataset
+from .documents import read_table
 from .errors import UserError
 from .images import decode_image, decode_plane, encode_png
 from .index import Sample, index_rows, read_samples
@@ -93,9 +95,13 @@ FORMATS = {
 }
 
 
+def plain_file_names(names: pa.ChunkedArray, suffix: str) -> pa.ChunkedArray:
+    return pc.replace_substring_regex(names, r"(\.[^./]*)?$", suffix, max_replacements=1)
+
+
 def file_names(names: pa.ChunkedArray, suffix: str) -> pa.ChunkedArray:
     """Each name with its suffix replaced. Names that would then meet, in any letter case, keep their old suffix too."""
-    files = pc.replace_substring_regex(names, r"(\.[^./]*)?$", suffix, max_replacements=1)
+    files = plain_file_names(names, suffix)
     numbers = pc.cast(pa.array(np.arange(len(names))), pa.string())
     for middle in ("", pc.binary_join_element_wise(".", numbers, "")):
         folded = pc.utf8_lower(files).combine_chunks().dictionary_encode().indices.to_numpy()
@@ -107,7 +113,8 @@ def file_names(names: pa.ChunkedArray, suffix: str) -> pa.ChunkedArray:
 
 class ExportUnit(NamedTuple):
     marker: Location
-    rows: pa.Table  # of the index, with the columns `target` and `target_exists` where each image has a file
+    piece: Location  # of the source's index
+    targets: list[tuple[str, bool]]  # where each image has a file: its name, and whether the destination listed it
 
 
 @dataclass(frozen=True)
@@ -130,19 +137,20 @@ class Exporter:
     def __call__(self, unit: ExportUnit) -> int:
         """Returns how many files were there already."""
         form = FORMATS[self.form]
-        samples = read_samples(self.source, index_rows(unit.rows, self.parts))
+        samples = read_samples(self.source, index_rows(read_table(unit.piece), self.parts))
         encoded = (form.encode(sample, self.least_confidence) for sample in samples)
         if form.suffix is None:
             unit.marker.write(b"\n".join(encoded))
             return 0
-        files = zip(unit.rows["target"].to_pylist(), unit.rows["target_exists"].to_pylist(), encoded, strict=True)
-        found = sum(map_ahead(self._store, files, 0 if self.dest.is_local else REMOTE_THREADS))
+        files = ((*target, data) for target, data in zip(unit.targets, encoded, strict=True))
+        found = sum(map_ahead(self._store, files, self.dest.threads))
         unit.marker.write(b"")
         return found
 
     def _store(self, file: tuple[str, bool, bytes]) -> bool:
         name, exists, data = file
         target = self.dest / safe_name(name, str(self.source))
+        exists = target.is_file() if target.is_local else exists  # a local file system may fold letter case
         if not exists:
             target.write(data)
         elif target.read() != data:
@@ -150,15 +158,15 @@ class Exporter:
         return exists
 
 
-def coco_document(units: list[ExportUnit], classes: list[str], description: str) -> Iterator[str]:
-    """The JSON text in pieces, from the units' markers. Image and annotation ids count from 1."""
-    categories = [{"id": number, "name": name} for number, name in enumerate(classes)]
+def coco_document(dataset: Dataset, markers: list[Location], description: str) -> Iterator[str]:
+    """The JSON text in pieces, from the markers of all units. Image and annotation ids count from 1."""
+    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.manifest.classes)]
     yield f'{{"info":{json.dumps({"description": description})},"categories":{json.dumps(categories)},"images":['
-    rows = (row for unit in units for row in unit.rows.select(["name", "width", "height"]).to_pylist())
+    rows = (row for table in dataset.tables(["name", "width", "height"]) for row in table.to_pylist())
     for number, row in enumerate(rows, 1):
         yield "," * (number > 1) + json.dumps({"id": number, "file_name": row.pop("name")} | row)
     yield '],"annotations":['
-    lines = (line for unit in units for line in unit.marker.read().splitlines())
+    lines = (line for marker in markers for line in marker.read().splitlines())
     regions = ({"image_id": image} | region for image, line in enumerate(lines, 1) for region in json.loads(line))
     for number, region in enumerate(regions, 1):
         yield "," * (number > 1) + json.dumps({"id": number} | region)

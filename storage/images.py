@@ -126,7 +126,8 @@ def encode_png(plane: np.ndarray, palette: bytes | None = None) -> bytes:
 
 
 def _to_8_bits(grey: np.ndarray) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """Scale from the fewest even bits that hold the values: cameras store 10 or 12 in 16. Pillow would clip at 255."""
     if grey.dtype.kind == "f":
         raise BadImageError("its pixels are floating-point numbers, which have no fixed range; save it in 8 or 16 bits")
-    return Image.fromarray((grey.clip(0, 65535) >> 8).astype(np.uint8))
+    bits = max(8, -(-int(grey.max()).bit_length() // 2) * 2)
+    return Image.fromarray((grey.clip(0) >> (bits - 8)).astype(np.uint8))

@@ -1,10 +1,11 @@
-"""The index of a data set: one row for each sample, saying where each of its parts lies."""
+"""The index of a data set: one row for each sample, saying where each of its parts lies. Each shard has a piece."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import xxhash
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from .location import Location
 from .shards import Span, read_spans
@@ -33,6 +34,14 @@ class Sample(NamedTuple):
     parts: dict[str, bytes]
 
 
+def index_file(number: int) -> str:
+    return f"index/{number:06d}.parquet"
+
+
+def span_columns(parts: Iterable[str]) -> list[str]:
+    return [f"{part}_{field}" for part in parts for field in _SPAN_COLUMNS]
+
+
 def index_table(rows: Sequence[Row], parts: Sequence[str]) -> pa.Table:
     columns = {name: pa.array([row[i] for row in rows], kind) for i, (name, kind) in enumerate(_SAMPLE_COLUMNS.items())}
     for part in parts:
@@ -43,19 +52,39 @@ def index_table(rows: Sequence[Row], parts: Sequence[str]) -> pa.Table:
 
 
 def index_rows(table: pa.Table, parts: Sequence[str]) -> list[Row]:
-    columns = table.to_pydict()
-    spans = [map(Span, *(columns[f"{part}_{field}"] for field in _SPAN_COLUMNS)) for part in parts]
+    columns = table.select([*_SAMPLE_COLUMNS, *span_columns(parts)]).to_pydict()
+    spans = [map(Span, *(columns[name] for name in span_columns([part]))) for part in parts]
     by_part = (dict(zip(parts, sample, strict=True)) for sample in zip(*spans, strict=True))
     return list(map(Row, *(columns[name] for name in _SAMPLE_COLUMNS), by_part))
 
 
-def fingerprint(table: pa.Table, earlier: str = "") -> str:
-    """A digest of the samples' contents and order. It does not depend on where they lie."""
-    digest = xxhash.xxh3_64(earlier.encode())
-    for name in table.column_names:
-        if name.endswith("_checksum"):
-            digest.update(table[name].to_numpy().tobytes())
-    return digest.hexdigest()
+def summary(rows: Sequence[Row]) -> dict[str, Any]:
+    """What a manifest needs to know of a shard's rows. The fingerprint covers their contents, not where they lie."""
+    checksums = repr([span.checksum for row in rows for span in row.spans.values()])
+    sides = [side for row in rows for side in (row.width, row.height)]
+    return {
+        "rows": len(rows),
+        "fingerprint": xxh3_64_hexdigest(checksums.encode()),
+        "sides": [min(sides), max(sides)] if rows else [],
+    }
+
+
+def name_hashes(names: Iterable[str]) -> np.ndarray:
+    """Eight bytes stand for a name wherever all of a pool's names must be held at once."""
+    return np.fromiter((xxh3_64_intdigest(name.encode()) for name in names), np.uint64)
+
+
+class NameLookup:
+    """Finds rows by the hashes of their names."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._hashes, self._order = hashes, np.argsort(hashes)
+
+    def rows(self, names: Iterable[str]) -> np.ndarray:
+        """-1 where there is no such name."""
+        wanted = name_hashes(names)
+        rows = self._order[np.searchsorted(self._hashes, wanted, sorter=self._order) % len(self._order)]
+        return np.where(self._hashes[rows] == wanted, rows, -1)
 
 
 def read_samples(root: Location, rows: Sequence[Row]) -> Iterator[Sample]:

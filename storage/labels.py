@@ -1,7 +1,8 @@
 """A labelled pool at rest: for each shard a tar, two tables of statistics and a marker. It is a data set again."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +12,13 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
-from .ahead import REMOTE_THREADS, map_ahead
-from .compute import pc
+from .ahead import map_ahead
 from .dataset import Manifest
-from .documents import Document, notes_of, read_table, write_table
+from .documents import Document, read_notes, read_table, write_table
 from .errors import UserError
-from .index import Row, Sample, fingerprint, index_table
+from .index import Row, Sample, index_file, index_table, summary
 from .location import Location, is_partial
-from .shards import ShardWriter, checksum, write_shard
+from .shards import ShardWriter, checksum, shard_file, write_shard
 
 BINS = 100  # of confidence, 1% each, so that any threshold in whole percents is exact
 
@@ -85,103 +85,95 @@ class LabelsShard:
 @contextmanager
 def write_labels_shard(root: Location, number: int, job: LabelsRecord) -> Iterator[LabelsShard]:
     """Outputs first, and the marker last."""
-    with write_shard(root, f"shards/{number:06d}.tar") as tar:
+    with write_shard(root, shard_file(number)) as tar:
         shard = LabelsShard(number, tar)
         yield shard
-    for kind, rows in shard.statistics.items():
-        write_table(statistics_file(root, kind, number), pa.Table.from_pylist(rows, SCHEMAS[kind]))
-    pixels = np.zeros(len(job.classes), np.int64)
+    pixels: Counter[int] = Counter()
     for row in shard.statistics["classes"]:
         pixels[row["class_id"]] += row["pixels"]
-    notes = {"inputs": job.inputs, "bytes": tar.size, "skipped": shard.skipped, "pixels": pixels.tolist()}
-    write_table(root / f"shards/{number:06d}.parquet", index_table(shard.rows, job.parts), notes)
+    for kind, rows in shard.statistics.items():
+        write_table(root / statistics_file(kind, number), _statistics_table(rows, SCHEMAS[kind]))
+    notes = {
+        "inputs": job.inputs,
+        "files": {tar.name: tar.size},
+        "skipped": shard.skipped,
+        "pixels": sorted(pixels.items()),
+    }
+    write_table(root / index_file(number), index_table(shard.rows, job.parts), summary(shard.rows) | notes)
 
 
-def statistics_file(root: Location, kind: str, number: int) -> Location:
-    return root / f"stats/{kind}/{number:06d}.parquet"
+def _statistics_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = {name: [row[name] for row in rows] for name in schema.names}
+    counts = np.array(columns["histogram"], np.int32).ravel()
+    return pa.table(columns | {"histogram": pa.FixedSizeListArray.from_arrays(counts, BINS)}, schema)
+
+
+def statistics_file(kind: str, number: int) -> str:
+    return f"stats/{kind}/{number:06d}.parquet"
 
 
 @dataclass
 class Finished:
-    """The shards whose outputs are all there, by their markers."""
+    """The shards whose outputs are all there. A shard's piece of the index is its marker."""
 
+    root: Location
     job: LabelsRecord
-    markers: dict[int, pa.Table]
+    notes: dict[int, dict[str, Any]]  # from each marker's footer
 
     @staticmethod
-    def read(root: Location, job: LabelsRecord, columns: list[str] | None = None) -> "Finished":
-        sizes = {file.name: file.size for file in root.files()}
-        numbers = [int(name[7:13]) for name in sizes if re.fullmatch(r"shards/\d{6}\.parquet", name)]
-        threads = 0 if root.is_local else REMOTE_THREADS
-        tables = map_ahead(lambda number: read_table(root / f"shards/{number:06d}.parquet", columns), numbers, threads)
-        markers = {}
-        for number, marker in zip(numbers, tables, strict=True):
-            if notes_of(marker)["inputs"] != job.inputs:
+    def read(root: Location, job: LabelsRecord) -> "Finished":
+        sizes = {file.name: file.size for file in root.walk()}
+        numbers = sorted(int(found[1]) for name in sizes if (found := re.fullmatch(r"index/(\d{6,})\.parquet", name)))
+        all_notes = map_ahead(lambda number: read_notes(root / index_file(number)), numbers, root.threads)
+        finished = Finished(root, job, {})
+        for number, notes in zip(numbers, all_notes, strict=True):
+            if notes["inputs"] != job.inputs:
                 raise UserError(
                     f"Shard {number} of {root} came from another model or other settings. Name a new output."
                 )
-            has_statistics = all(f"stats/{kind}/{number:06d}.parquet" in sizes for kind in SCHEMAS)
-            if has_statistics and sizes.get(f"shards/{number:06d}.tar") == notes_of(marker)["bytes"]:
-                markers[number] = marker
-        return Finished(job, markers)
+            has_statistics = all(statistics_file(kind, number) in sizes for kind in SCHEMAS)
+            if has_statistics and notes["files"].items() <= sizes.items():
+                finished.notes[number] = notes
+        return finished
+
+    def markers(self, columns: list[str] | None = None) -> Iterator[tuple[int, pa.Table]]:
+        return map_ahead(lambda n: (n, read_table(self.root / index_file(n), columns)), self.notes, self.root.threads)
 
     @property
     def images(self) -> int:
-        return sum(map(len, self.markers.values()))
-
-    @cached_property
-    def index(self) -> pa.Table:
-        return pa.concat_tables(self.markers.values()).replace_schema_metadata()
+        return sum(notes["rows"] for notes in self.notes.values())
 
     @cached_property
     def skipped(self) -> dict[str, str]:
         """Reasons by name. An image that was mended and labelled later is not among them."""
-        reasons = {
-            name: why for marker in self.markers.values() for name, (why, _) in notes_of(marker)["skipped"].items()
-        }
-        mended = (
-            self.index["name"].filter(pc.is_in(self.index["name"], pa.array(reasons))).to_pylist() if reasons else []
-        )
-        return {name: why for name, why in reasons.items() if name not in mended}
+        reasons = {name: why for notes in self.notes.values() for name, (why, _) in notes["skipped"].items()}
+        for _, marker in self.markers(["name"]) if reasons else ():
+            for name in reasons.keys() & marker["name"].to_pylist():
+                del reasons[name]
+        return reasons
 
     @property
     def skipped_stamps(self) -> list[int]:
-        return [stamp for marker in self.markers.values() for _, stamp in notes_of(marker)["skipped"].values()]
+        return [stamp for notes in self.notes.values() for _, stamp in notes["skipped"].values()]
 
     @property
     def is_complete(self) -> bool:
         return self.images + len(self.skipped) >= self.job.pool_images
 
+    def clear_the_rest(self) -> None:
+        """Delete the outputs of shards that were cut short, so that readers of `stats/` never count an image twice."""
+        for name, *_ in self.root.files():  # markers first, as it happens
+            ours = re.fullmatch(r"(?:index|shards|stats/images|stats/classes)/(\d{6,})\.(?:tar|parquet)", name)
+            if (ours and int(ours[1]) not in self.notes) or is_partial(name):
+                (self.root / name).delete()
 
-def clear_unfinished(root: Location, finished: Sequence[int]) -> None:
-    """Delete the outputs of shards that were cut short, so that readers of `stats/` never count an image twice."""
-    kept = set(finished)
-    for file in root.files():
-        ours = re.fullmatch(r"(?:shards|stats/images|stats/classes)/(\d{6})\.(?:tar|parquet)", file.name)
-        if (ours and int(ours[1]) not in kept) or is_partial(file.name):
-            (root / file.name).delete()
-
-
-def commit_labels(root: Location, finished: Finished, index: pa.Table) -> Manifest:
-    """Publish the finished shards as a data set, whose `index` points into the pool for the images."""
-    before, job = Manifest.find(root), finished.job
-    notes = {number: notes_of(marker) for number, marker in finished.markers.items()}
-    manifest = Manifest(
-        generation=before.generation if before else 0,
-        task=job.task,
-        parts=job.parts,
-        classes=job.classes,
-        images=len(index),
-        fingerprint=fingerprint(index),
-        indexes=before.indexes if before else [],
-        shards={f"shards/{number:06d}.tar": note["bytes"] for number, note in notes.items()},
-        class_pixels=np.sum([note["pixels"] for note in notes.values()], axis=0).tolist(),
-        next_shard=max(notes) + 1,
-        skipped=finished.skipped,
-    )
-    if manifest != before or not read_table(root / manifest.indexes[0]).equals(index):
-        manifest.generation += 1
-        manifest.indexes = [f"index/{manifest.generation:06d}.parquet"]
-        write_table(root / manifest.indexes[0], index)
-        manifest.save(root)
-    return manifest
+    def commit(self) -> None:
+        """Publish the shards as a data set."""
+        before, job = Manifest.find(self.root), self.job
+        manifest = Manifest(task=job.task, parts=job.parts, classes=job.classes, skipped=self.skipped)
+        manifest.generation = before.generation if before else 0
+        for number, notes in self.notes.items():
+            manifest.add_shard(number, notes)
+        if manifest != before:
+            manifest.generation += 1
+            manifest.save(self.root)

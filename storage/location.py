@@ -1,29 +1,23 @@
 """A local path or an object store's URL, with the few operations that every command needs."""
 
+import errno
+import io
 import os
 import re
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any
 
-import pyarrow as pa
-import pyarrow.fs as pafs
-
+from .ahead import REMOTE_THREADS, map_ahead
 from .errors import UserError
+from .stores import resolve
+from .stores.store import Listed
 
-COPY_BUFFER = 8 << 20
-
-
-class Listed(NamedTuple):
-    name: str  # relative to the listed folder, with forward slashes
-    size: int
-    mtime: int  # nanoseconds; 0 where the store has none
+BLOCK = 8 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +37,10 @@ class Location:
             return Location(os.path.abspath(os.path.expanduser(text)))
         if ":" in text.split("/")[2].rpartition("@")[0]:
             raise UserError("A URL holds a password, which outputs would record. Use the store's own credentials.")
+        if "?" in text:
+            raise UserError(
+                "A URL has a query, which outputs would record. For another endpoint, use s3://PROFILE@bucket."
+            )
         return Location(text.rstrip("/"))
 
     def __str__(self) -> str:
@@ -63,49 +61,65 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.url.rpartition("/")[0] or "/")
 
+    @property
+    def threads(self) -> int:
+        """How many requests are worth having in flight."""
+        return 0 if self.is_local else REMOTE_THREADS
+
     def is_file(self) -> bool:
-        return self._info().type == pafs.FileType.File
+        with suppress(FileNotFoundError):
+            store, path = resolve(self.url)
+            return store.stat(path) is not None
+        return False
 
     def stat(self) -> Listed:
-        info = self._info()
-        if info.type != pafs.FileType.File:
-            raise UserError(f"{self} is not a file. Check the path.")
-        return Listed(self.name, info.size, info.mtime_ns or 0)
+        store, path = resolve(self.url)
+        try:
+            return store.stat(path)
+        except FileNotFoundError:
+            raise UserError(f"{self} is not a file. Check the path.") from None
+
+    def walk(self) -> Iterator[Listed]:
+        """The files below this folder or prefix, in no set order. A missing folder has none."""
+        store, path = resolve(self.url)
+        return store.walk(path)
 
     def files(self) -> list[Listed]:
-        """The files below this folder or prefix, by name. A missing folder has none."""
-        if self.is_local:
-            return sorted(_walk(self.url, "", ())) if os.path.isdir(self.url) else []
-        fs, path = self._resolve()
-        start = len(path.rstrip("/")) + 1
-        infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
-        return sorted(Listed(i.path[start:], i.size, i.mtime_ns or 0) for i in infos if i.is_file)
+        return sorted(self.walk())
 
     def folders(self) -> list["Location"]:
         """The folders directly inside this one."""
-        fs, path = self._resolve()
-        infos = fs.get_file_info(pafs.FileSelector(path, allow_not_found=True))
-        return [self / info.base_name for info in infos if info.type == pafs.FileType.Directory]
-
-    def open(self) -> pa.NativeFile:
-        """A seekable file whose `read_at` is safe to call from many threads."""
-        fs, path = self._resolve()
-        return fs.open_input_file(path)
+        store, path = resolve(self.url)
+        return [self / name for name in sorted(store.folders(path))]
 
     def read(self) -> bytes:
-        if self.is_local:  # several times faster than Arrow on small files
-            with open(self.url, "rb", buffering=0) as file:
-                return file.readall()
-        with self.open() as file:
-            return file.read()
+        store, path = resolve(self.url)
+        return store.read(path)
 
     def read_range(self, offset: int, size: int) -> bytes:
         """`size` bytes from `offset`, or fewer where the file ends early."""
+        store, path = resolve(self.url)
+        return store.read_range(path, offset, size) if size else b""
+
+    def blocks(self) -> Iterator[bytes]:
+        """The whole file in pieces."""
+        offsets = range(0, self.stat().size, BLOCK)
+        return map_ahead(lambda offset: self.read_range(offset, BLOCK), offsets, self.threads // 4)
+
+    def open(self) -> IO[bytes]:
+        """A seekable file, for readers of archives."""
+        return open(self.url, "rb") if self.is_local else io.BufferedReader(_RangeReader(self), BLOCK // 2)
+
+    @contextmanager
+    def reading(self) -> Iterator[Path]:
+        """This file as a local path, for libraries that map it into memory."""
         if self.is_local:
-            with open(self.url, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, offset)
-        file = _kept_open(self, os.getpid())
-        return file.read_at(size, offset) if offset < file.size() else b""
+            yield Path(self.url)
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            copy.writelines(self.blocks())
+            copy.flush()
+            yield Path(copy.name)
 
     def write(self, data: bytes) -> None:
         with self.writing() as path:
@@ -115,105 +129,62 @@ class Location:
     def writing(self) -> Iterator[Path]:
         """A local file to fill. It takes this location's place only if the block ends without an error."""
         folder = Path(self.parent.url if self.is_local else tempfile.gettempdir())
-        folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
+            folder.mkdir(parents=True, exist_ok=True)
             yield partial
-            if self.is_local:
-                partial.replace(self.url)
-            else:
-                self._upload(partial)
+            store, path = resolve(self.url)
+            store.put(path, partial)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise OSError(
+                f"The disk of {folder} filled while {self} was written. Make room, and run this again."
+            ) from error
         finally:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):
+                partial.unlink()
 
-    @contextmanager
-    def reading(self) -> Iterator[Path]:
-        """This file as a local path, for libraries that map it into memory."""
-        if self.is_local:
-            yield Path(self.url)
-            return
-        with tempfile.NamedTemporaryFile() as copy, self.open() as source:
-            shutil.copyfileobj(source, copy, COPY_BUFFER)
-            copy.flush()
-            yield Path(copy.name)
+    def create(self, data: bytes) -> bool:
+        """Write a small file unless it exists. Returns whether it was written."""
+        store, path = resolve(self.url)
+        return store.create(path, data)
 
     def delete(self) -> None:
-        fs, path = self._resolve()
-        with suppress(FileNotFoundError):
-            fs.delete_file(path)
+        store, path = resolve(self.url)
+        store.delete(path)
 
-    def delete_folder(self) -> None:
-        fs, path = self._resolve()
-        with suppress(FileNotFoundError):
-            fs.delete_dir(path)
-
-    def _upload(self, file: Path) -> None:
-        fs, path = self._resolve()
-        try:
-            with file.open("rb") as source, fs.open_output_stream(path, compression=None) as sink:
-                shutil.copyfileobj(source, sink, COPY_BUFFER)
-        except BaseException:
-            # Arrow publishes whatever was written when a stream closes, even on an error.
-            with suppress(OSError, UserError):
-                if self.stat().size != file.stat().st_size:
-                    self.delete()
-            raise
-
-    def _info(self) -> pafs.FileInfo:
-        fs, path = self._resolve()
-        return fs.get_file_info(path)
-
-    def _resolve(self) -> tuple[pafs.FileSystem, str]:
+    def remove_if_empty(self) -> None:
+        """Object stores have no folders to remove."""
         if self.is_local:
-            return pafs.LocalFileSystem(), self.url
-        scheme, _, rest = self.url.partition("://")
-        host, slash, path = rest.partition("/")
-        fs, root = _connect(scheme, host, os.getpid())
-        return fs, root.rstrip("/") + slash + path
+            with suppress(OSError):
+                os.rmdir(self.url)
 
 
 Where = str | os.PathLike[str] | Location
 
 
 def is_partial(name: str) -> bool:
-    """Whether a file is one that `writing` left behind when its process was killed."""
-    return re.fullmatch(r"(.*/)?\.[0-9a-f]{32}\.partial", name) is not None
+    """Whether a file is one that `writing` left behind when its process was killed. A heartbeat's may be in use."""
+    return re.fullmatch(r"(?!\.claims/)(.*/)?\.[0-9a-f]{32}\.partial", name) is not None
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[Listed]:
-    """Follows symbolic links, except those that lead back up."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                if entry.name != "lost+found":
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-            elif entry.is_file():
-                try:
-                    stat = entry.stat()
-                except FileNotFoundError:  # a running job has just renamed it
-                    continue
-                yield Listed(prefix + entry.name, stat.st_size, stat.st_mtime_ns)
+class _RangeReader(io.RawIOBase):
+    def __init__(self, location: Location) -> None:
+        self._location, self._size, self._at = location, location.stat().size, 0
 
+    def readable(self) -> bool:
+        return True
 
-@lru_cache(maxsize=64)
-def _connect(scheme: str, host: str, pid: int) -> tuple[pafs.FileSystem, str]:
-    """One client for each store and process: clients do not survive a fork."""
-    url = f"{scheme}://{host}"
-    try:
-        if scheme in ("s3", "gs"):
-            return pafs.FileSystem.from_uri(url)
-        import fsspec
+    def seekable(self) -> bool:
+        return True
 
-        fs, root = fsspec.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"Cannot open {url}: {error}") from error
-    return pafs.PyFileSystem(pafs.FSSpecHandler(fs)), root
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
 
-
-@lru_cache(maxsize=4096)
-def _kept_open(location: Location, pid: int) -> pa.NativeFile:
-    """Opening an object costs a HEAD request, so shards stay open between ranged reads."""
-    return location.open()
+    def readinto(self, buffer: Any) -> int:
+        data = self._location.read_range(self._at, max(0, min(len(buffer), self._size - self._at)))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)

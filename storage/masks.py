@@ -39,9 +39,19 @@ class MaskRule:
         with opened(data) as stored:
             stored.load()
             mask = align(stored, name, header, image_name)
-        if stored.format in ("JPEG", "MPO"):
-            raise UserError(f"{name} is a JPEG, whose compression alters class ids. Export the masks as PNG.")
+        if stored.format in ("JPEG", "MPO", "AVIF") or (stored.format == "WEBP" and b"VP8L" not in data):
+            raise UserError(
+                f"{name} is a {stored.format}, whose compression alters class ids. Export the masks as PNG."
+            )
         values, by_colour = self._values(mask)
+        if values.dtype.kind == "f" and (values != values.round()).any():
+            raise UserError(f"{name} holds fractions, and a mask holds whole class ids. Threshold it first.")
+        if mask.mode in ("RGBA", "LA") and len(values_in(values)) == 1 < len(
+            values_in(np.asarray(mask.getchannel("A")))
+        ):
+            raise UserError(
+                f"{name} has one colour and its shapes in the alpha channel. Save that channel as the mask."
+            )
         ids = self._colour_ids(values, name) if by_colour else self.ids(values, name)
         as_stored = mask is stored and stored.format == "PNG" and stored.mode in "LP" and np.array_equal(ids, values)
         return counted(ids, data if as_stored else None)
@@ -51,10 +61,15 @@ class MaskRule:
         ids = [self.values.get(value, value) for value in present]
         if stray := [v for v, i in zip(present, ids, strict=True) if i != IGNORE and not 0 <= i < self.classes]:
             raise UserError(
-                f"{name} holds the value {listed(stray)}, and the classes are 0 to {self.classes - 1}. Pass "
+                f"{name} holds the value {listed(stray)}, and the classes have {self._allowed()}. Pass "
                 f"--ignore {stray[0]} if it marks unlabelled pixels or --map {stray[0]}=CLASS, or add it to --classes."
             )
         return translate(values, present, ids)
+
+    def _allowed(self) -> str:
+        allowed = [v for v in sorted({*range(self.classes), *self.values}) if self.values.get(v, v) < self.classes]
+        is_range = allowed and allowed == list(range(allowed[0], allowed[-1] + 1))
+        return f"{allowed[0]} to {allowed[-1]}" if is_range else listed(allowed, 20)
 
     def _values(self, mask: Image.Image) -> tuple[np.ndarray, bool]:
         """(H, W) stored values, and whether they are colours."""
@@ -64,7 +79,10 @@ class MaskRule:
             used = {int(palette[i]) for i in values_in(indices) if i != IGNORE}
             known = used & self.colours.keys()
             # Editors renumber palettes, so the user's colour table outranks the indices where it applies.
-            if used == known or any(not _is_grey(colour) for colour in known):
+            is_standard = all(_is_grey(colour) for colour in used) or PALETTE.startswith(
+                bytes(mask.getpalette() or ())[:48]
+            )
+            if used == known or not is_standard or any(not _is_grey(colour) for colour in known):
                 if palette[IGNORE] not in self.colours:
                     palette[IGNORE] = -1
                 return palette[indices], True

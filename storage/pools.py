@@ -1,108 +1,144 @@
 """The images to be labelled, and which of them an output already holds."""
 
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from .compute import pc
+from .ahead import map_ahead
 from .dataset import Dataset, Manifest
+from .documents import notes_of, read_table, write_table
 from .errors import UserError, listed
+from .generations import Packing
 from .images import MAX_BYTES
-from .index import Row, index_table
+from .index import NameLookup, Row, index_file, index_rows, index_table, name_hashes, span_columns
 from .labels import Finished
 from .location import Location
-from .packing import Packing, default_shard_size
-from .shards import Span, checksum, locate
+from .shards import Span, checksum, default_shard_size, locate
 from .sources import open_source
-from .sources.source import Request
+from .sources.source import Entry, Request
 
-POOL_COLUMNS = ["key", "name", "width", "height", "stamp", "image_file", "image_offset", "image_size", "image_checksum"]
+
+class Todo(NamedTuple):
+    """The work of one output shard: a piece of the pool's index, or the chosen rows of one."""
+
+    number: int
+    piece: int
+    images: int
+    chosen: np.ndarray | None
 
 
 class Unit(NamedTuple):
-    """The work of one output shard."""
+    """A Todo as a worker gets it."""
 
     number: int
-    rows: pa.Table
+    rows: list[Row]  # their files are absolute
 
 
 @dataclass
 class Pool:
     location: Location
-    index: pa.Table  # its files are absolute
-    shards: list[tuple[int, int]]  # row ranges
-    notes: list[str]
+    dataset: Dataset  # for images that are not packed, an index alone in a temporary folder
+    notes: list[str] = field(default_factory=list)
+    scratch: Any = None
 
     @staticmethod
     def open(location: Location) -> "Pool":
         """A data set, or else images as they lie: a folder, a prefix, one file, or tars."""
-        if not (manifest := Manifest.find(location)):
-            return Pool._unpacked(location)
-        dataset = Dataset(location, manifest)
-        files = dataset.index["image_file"].combine_chunks().dictionary_encode()
-        absolute = pa.array([locate(location, file).url for file in files.dictionary.to_pylist()]).take(files.indices)
-        index = dataset.index.select(POOL_COLUMNS).set_column(POOL_COLUMNS.index("image_file"), "image_file", absolute)
-        return Pool(location, index, dataset.shard_ranges("image"), [])
-
-    @staticmethod
-    def _unpacked(location: Location) -> "Pool":
+        if manifest := Manifest.find(location):
+            return Pool(location, Dataset(location, manifest))
         if Packing.find(location):
             raise UserError(f"{location} is only partly packed. Run its `labelmill pack` again to finish it.")
-        source, rows = open_source(location, Request(unlabeled=True), any_split=True), []
-        for entry in source.entries:
-            file = entry.image
-            if not file.has_byte_range:
+        source, scratch = open_source(location, Request(unlabeled=True), any_split=True), tempfile.TemporaryDirectory()
+        dataset = Dataset(Location(scratch.name), Manifest(task="", parts=["image"], images=source.count))
+        rows, indexes = map(_loose_row, source.entries), dataset.manifest.indexes
+        while piece := list(islice(rows, default_shard_size(source.count))):
+            write_table(dataset.location / index_file(len(indexes)), index_table(piece, ["image"]))
+            indexes[index_file(len(indexes))] = len(piece)
+        return Pool(location, dataset, source.notes, scratch)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def some_file(self) -> Location:
+        """One of the files that workers will read."""
+        return (
+            self.location / Manifest.FILE
+            if self.scratch is None
+            else Location(self.dataset.piece(0)["image_file"][0].as_py())
+        )
+
+    def todo(self, finished: Finished, limit: int | None = None, relocate: bool = True) -> Iterator[Todo]:
+        """What is still to do among the first `limit` images. Refuses a pool that has lost what was labelled."""
+        is_done = self._find_labeled(finished, relocate) if finished.notes else None
+        numbers, starts = (number for number in count() if number not in finished.notes), self.dataset.starts
+        for piece, (start, stop) in enumerate(pairwise(starts)):
+            end = stop if limit is None else max(start, min(stop, limit))
+            if is_done is None and end == stop:
+                yield Todo(next(numbers), piece, stop - start, None)
+                continue
+            chosen = np.arange(end - start) if is_done is None else np.flatnonzero(~is_done[start:end])
+            if len(chosen):
+                yield Todo(next(numbers), piece, len(chosen), None if len(chosen) == stop - start else chosen)
+
+    def unit(self, todo: Todo) -> Unit:
+        table = self.dataset.piece(todo.piece)
+        rows = index_rows(table if todo.chosen is None else table.take(todo.chosen), ["image"])
+        files = {file: locate(self.dataset.location, file).url for file in {row.spans["image"].file for row in rows}}
+        for row in rows:
+            row.spans["image"] = row.spans["image"]._replace(file=files[row.spans["image"].file])
+        return Unit(todo.number, rows)
+
+    def _find_labeled(self, finished: Finished, relocate: bool) -> np.ndarray:
+        """Which rows need no work. Labels whose images have moved are pointed to their new place."""
+        hashes, stamps = [], []
+        for table in self.dataset.tables(["name", "stamp"]):
+            hashes.append(name_hashes(table["name"].to_pylist()))
+            stamps.append(table["stamp"].to_numpy().copy())
+        lookup = NameLookup(np.concatenate(hashes))
+        is_done = np.isin(np.concatenate(stamps), np.array(finished.skipped_stamps, np.uint64))
+
+        def positions_of(number: int) -> np.ndarray:
+            marker = read_table(finished.root / index_file(number))
+            labeled = index_rows(marker, ["image"])
+            positions = lookup.rows(row.name for row in labeled)
+            here = dict(self.dataset.rows(positions[positions >= 0].tolist(), ["image"]))
+            spans = [self._same_image(row, here.get(at)) for row, at in zip(labeled, positions.tolist(), strict=True)]
+            if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:
                 raise UserError(
-                    f"{file.url} is compressed, so workers cannot share it. Run `labelmill pack` on it first."
+                    f"{finished.root} holds labels for images that {self.location} lacks or that have changed, such as "
+                    f"{listed(changed[:5])}. Give the same pool, which may have grown, or name a new output."
                 )
-            if file.size > MAX_BYTES:
-                raise UserError(f"{file} is larger than {MAX_BYTES:,} bytes. Move it away, or cut it into tiles.")
-            rows.append(
-                Row("", entry.name, 0, 0, entry.stamp(), {"image": Span(file.url, file.offset, file.size, None)})
-            )
-        starts = [*range(0, len(rows), default_shard_size(len(rows))), len(rows)]
-        return Pool(location, index_table(rows, ["image"]), list(pairwise(starts)), source.notes)
+            if relocate and spans != [row.spans["image"] for row in labeled]:
+                for name, values in zip(span_columns(["image"])[:2], zip(*spans, strict=True), strict=False):  # type: ignore
+                    marker = marker.set_column(marker.column_names.index(name), name, pa.array(values))
+                write_table(finished.root / index_file(number), marker, notes_of(marker))
+            return positions
 
-    def units(self, finished: Finished, output: Location) -> Iterator[Unit]:
-        """What is still to do, shard by shard. Refuses a pool that no longer holds what was labelled."""
-        todo = np.ones(len(self.index), bool)
-        if finished.markers:
-            self._require_unchanged(finished.index, output)
-            todo[self._positions(finished.index).to_numpy()] = False
-            todo &= ~np.isin(self.index["stamp"].to_numpy(), np.array(finished.skipped_stamps, np.uint64))
-        numbers = (number for number in count() if number not in finished.markers)
-        for start, stop in self.shards:
-            if todo[start:stop].any():
-                yield Unit(next(numbers), self.index[start:stop].filter(todo[start:stop]))
+        for positions in map_ahead(positions_of, finished.notes, finished.root.threads // 8):
+            is_done[positions] = True
+        return is_done
 
-    def relocated(self, labeled: pa.Table) -> pa.Table:
-        """The labelled rows, pointing at the images where the pool has them now."""
-        here = self.index.take(self._positions(labeled))
-        for name in ("image_file", "image_offset"):
-            labeled = labeled.set_column(labeled.column_names.index(name), name, here[name])
-        return labeled
+    def _same_image(self, labeled: Row, here: Row | None) -> Span | None:
+        """Where the pool has the labelled image now, or None if it does not."""
+        if here is None:
+            return None
+        span, known = here.spans["image"], labeled.spans["image"].checksum
+        file = locate(self.dataset.location, span.file)
+        found = span.checksum
+        if found is None:  # a loose file's new time or place says nothing yet, so then its bytes decide
+            found = known if here.stamp == labeled.stamp else checksum(file.read_range(span.offset, span.size))
+        return Span(file.url, span.offset, span.size, known) if found == known else None
 
-    def _positions(self, labeled: pa.Table) -> pa.ChunkedArray:
-        return pc.index_in(labeled["name"], self.index["name"].combine_chunks())
 
-    def _require_unchanged(self, labeled: pa.Table, output: Location) -> None:
-        here = self.index.take(self._positions(labeled))
-        same = pc.coalesce(*(pc.equal(here[c], labeled[c]) for c in ("image_checksum", "stamp")), False)
-
-        def has_changed(row: int) -> bool:
-            """A loose file's new time or place says nothing yet, so its bytes decide."""
-            file, offset, size, known = (here[f"image_{field}"][row].as_py() for field in Span._fields)
-            if file is None or known is not None:
-                return True
-            return checksum(Location(file).read_range(offset, size)) != labeled["image_checksum"][row].as_py()
-
-        if changed := list(islice(filter(has_changed, np.flatnonzero(~same.to_numpy()).tolist()), 5)):
-            raise UserError(
-                f"{output} holds labels for images that {self.location} lacks or that have changed, such as "
-                f"{listed(labeled['name'][row] for row in changed)}. Give the same pool, which may have grown, "
-                "or name a new output."
-            )
+def _loose_row(entry: Entry) -> Row:
+    file = entry.image
+    if not file.has_byte_range:
+        raise UserError(f"{file.url} is compressed, so workers cannot share it. Run `labelmill pack` on it first.")
+    if file.size > MAX_BYTES:
+        raise UserError(f"{file} is larger than {MAX_BYTES:,} bytes. Move it away, or cut it into tiles.")
+    return Row("", entry.name, 0, 0, entry.stamp(), {"image": Span(file.url, file.offset, file.size, None)})

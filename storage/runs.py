@@ -11,6 +11,7 @@ from .location import Location
 
 BEST = "best.safetensors"
 LAST = "last.safetensors"
+PRETRAINED = "pretrained.safetensors"  # on a cluster, the encoder's first weights until the first checkpoint
 
 
 class Pin(BaseModel):
@@ -87,7 +88,6 @@ class RunState(Document):
 
 def file_digest(file: Location) -> str:
     digest = xxhash.xxh3_128()
-    with file.open() as source:
-        while block := source.read(8 << 20):
-            digest.update(block)
+    for block in file.blocks():
+        digest.update(block)
     return digest.hexdigest()

@@ -67,13 +67,22 @@ def write_shard(root: Location, name: str) -> Iterator[ShardWriter]:
         writer.finish()
 
 
+def shard_file(number: int) -> str:
+    return f"shards/{number:06d}.tar"
+
+
+def default_shard_size(images: int) -> int:
+    """Up to 1,000 images, and fewer where that lets several workers share a small data set."""
+    return min(1000, max(32, -(-images // 16)))
+
+
 def locate(root: Location, file: str) -> Location:
     return Location(file) if file.startswith("/") or "://" in file else root / file
 
 
 def read_spans(root: Location, spans: Sequence[Span]) -> Iterator[bytes]:
     """The bytes of each span, in order and verified. Spans that follow each other in a file share a request."""
-    runs = list(_runs(spans))
+    runs = list(merged(spans))
 
     def fetch(run: list[Span]) -> bytes:
         file = locate(root, run[0].file)
@@ -97,7 +106,8 @@ def read_spans(root: Location, spans: Sequence[Span]) -> Iterator[bytes]:
             yield data
 
 
-def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:
+def merged(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """The spans, grouped into requests."""
     run: list[Span] = []
     for span in spans:
         if run and not (

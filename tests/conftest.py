@@ -1,8 +1,10 @@
 import os
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import servers
 from builders import TINY, write_scenes
 from hypothesis import settings
 from labelmill import jobs
@@ -13,8 +15,9 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRES
 os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ACCESS_KEY_ID": "testing",
-    "AWS_SECRET_ACCESS_KEY": "testing-secret",
+    **servers.KEYS,
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
 }
@@ -69,3 +72,19 @@ def labels(run, sets, tmp_path_factory):
     out = tmp_path_factory.mktemp("labelled") / "labels"
     jobs.label(run, sets.pool, out, workers=1, settings={"precision": "fp32"})
     return out
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A new bucket behind a proxy that can misbehave. `client` goes straight to the server."""
+    bucket, client = f"test-{uuid.uuid4().hex[:12]}", servers.s3_client(s3_server)
+    client.create_bucket(Bucket=bucket)
+    with servers.Proxy(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield SimpleNamespace(url=f"s3://{bucket}", bucket=bucket, client=client, proxy=proxy)

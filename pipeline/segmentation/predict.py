@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from ...models.catalog import PATCH
 from ...models.dpt import resize
 from ...models.weights import ModelCard
+from ...storage.errors import UserError
 from ..config import Config
-from ..hardware import Precision, Worker
+from ..hardware import GPU_MICRO_BATCH, Precision, Worker
 from .views import channels_first
 
 CONFIDENCE_STEPS = 10_000
 BAND_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}  # reduced at a time; on a CPU they stay in its cache
+CPU_BATCH = 64
+CPU_BATCH_PIXELS = 1 << 17
 
-Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (K, h, w) probabilities there
+Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (N, K, h, w) probabilities there
 
 
 class Prediction(NamedTuple):
@@ -45,74 +48,94 @@ class Predictor:
         self._most_whole = most_whole_pixels(config.inference or card.inference, card.crop)
         self._precision: Precision = worker.precision(config.precision)
         self._views = [(scale, flip) for scale in config.scales for flip in (False, True)[: 1 + config.flip]]
-        # A CPU gains nothing from batches of whole images, and without them no score depends on the batching.
-        self.batch = worker.micro_batch(config.micro_batch) if worker.is_gpu else 1
+        self._most = config.micro_batch or (GPU_MICRO_BATCH if worker.is_gpu else CPU_BATCH)
+
+    def batch_size(self, height: int, width: int) -> int:
+        """A CPU gains from a batch only where the images are small."""
+        if height * width > self._most_whole:
+            return 1
+        return self._most if self._worker.is_gpu else max(1, min(self._most, CPU_BATCH_PIXELS // (height * width)))
+
+    def __call__(self, images: Sequence[np.ndarray]) -> list[Prediction]:
+        """Predict for uint8 (H, W, 3) images of one size. Where memory runs out, passes are halved for good."""
+        while True:
+            try:
+                passes = (images[start : start + self._most] for start in range(0, len(images), self._most))
+                return [prediction for some in passes for prediction in self._predict(some)]
+            except torch.OutOfMemoryError:
+                if self._most == 1:
+                    raise UserError(
+                        f"One image of {images[0].shape[1]}x{images[0].shape[0]} does not fit the device's memory. "
+                        "Free the device, or use --set inference=window and smaller scales."
+                    ) from None
+                self._most //= 2
 
     @torch.inference_mode()
-    def __call__(self, images: Sequence[np.ndarray]) -> list[Prediction]:
-        """Predict for uint8 (H, W, 3) images of one size."""
+    def _predict(self, images: Sequence[np.ndarray]) -> list[Prediction]:
         height, width = images[0].shape[:2]
         pixels = channels_first(self._worker.upload(torch.from_numpy(np.stack(images))))
-        if height * width > self._most_whole:
-            by_image = map(self._windows, pixels)
-        else:
-            by_image = (_bands(views, height, width) for views in self._logits(pixels))
         outputs = [
             torch.empty(len(images), height, width, dtype=kind, device=pixels.device)
             for kind in (torch.uint8, torch.int16, torch.float16)
         ]
-        for number, pieces in enumerate(by_image):
-            for rows, columns, probabilities in pieces:
-                for output, values in zip(outputs, _summarise(probabilities), strict=True):
-                    output[number, rows, columns] = values
+        is_large = height * width > self._most_whole
+        for rows, columns, probabilities in (
+            self._windows(pixels) if is_large else _bands(self._logits(pixels), height, width)
+        ):
+            for output, values in zip(outputs, _summarise(probabilities), strict=True):
+                output[:, rows, columns] = values
         return list(map(Prediction, *(output.cpu().numpy() for output in outputs)))
 
-    def _logits(self, images: Tensor) -> Iterator[Sequence[Tensor]]:
-        """For each image, its (K, h, w) logits under each scale and flip."""
+    def _logits(self, images: Tensor) -> list[Tensor]:
+        """(N, K, h, w) under each scale and flip."""
         by_view = []
         for scale, flip in self._views:
             size = [PATCH * max(1, int(side * scale / PATCH + 0.5)) for side in images.shape[-2:]]
             view = resize(images.float(), size)
-            with self._worker.autocast(self._precision), torch.compiler.set_stance("force_eager"):
+            with self._worker.autocast(self._precision):
                 by_view.append(self._network(view.flip(-1)).flip(-1) if flip else self._network(view))
-        return zip(*by_view, strict=True)
+        return by_view
 
-    def _windows(self, image: Tensor) -> Iterator[Piece]:
+    def _windows(self, images: Tensor) -> Iterator[Piece]:
         """The mean of the windows' probabilities, cell by cell. Only the overlaps still awaited stay in memory."""
-        side, (_, height, width) = self._side, image.shape
+        side, (count, _, height, width) = self._side, images.shape
         tops, lefts = window_starts(height, side), window_starts(width, side)
+        at_once = self._most if self._worker.is_gpu else max(1, min(self._most, CPU_BATCH_PIXELS // side**2))
         from_above: dict[int, Tensor] = {}
         for top, bottom in pairwise([*tops, height]):
-            windows = torch.stack([image[:, top : top + side, left : left + side] for left in lefts])
-            outputs = (views for chunk in windows.split(self.batch) for views in self._logits(chunk))
+            windows = torch.cat([images[..., top : top + side, left : left + side] for left in lefts])
+            passes = (self._logits(chunk) for chunk in windows.split(count * at_once))
+            by_window = (
+                views for logits in passes for views in zip(*(view.split(count) for view in logits), strict=True)
+            )
             from_left = None
-            for (left, right), views in zip(pairwise([*lefts, width]), outputs, strict=True):
-                total = torch.cat([band for *_, band in _bands(views, *windows.shape[-2:])], dim=1)
+            for (left, right), views in zip(pairwise([*lefts, width]), by_window, strict=True):
+                total = torch.cat([band for *_, band in _bands(views, *windows.shape[-2:])], dim=2)
                 for carried in (from_left, from_above.get(left)):
                     if carried is not None:
-                        total[:, : carried.shape[1], : carried.shape[2]] += carried
-                from_left = total[:, :, right - left :]
-                from_above[left] = total[:, bottom - top :, : right - left].clone()
-                cell = total[:, : bottom - top, : right - left]
-                yield slice(top, bottom), slice(left, right), cell / cell.sum(0)
+                        total[..., : carried.shape[2], : carried.shape[3]] += carried
+                from_left = total[..., right - left :]
+                from_above[left] = total[..., bottom - top :, : right - left].clone()
+                cell = total[..., : bottom - top, : right - left]
+                yield slice(top, bottom), slice(left, right), cell / cell.sum(1, keepdim=True)
 
 
 def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
     """The views' mean probabilities at full size, a band of rows at a time. The resize is bilinear, corners aligned."""
-    classes, device = len(views[0]), views[0].device
-    step = max(1, BAND_LOGITS[device.type] // (classes * width))
-    widened = [resize(logits[None].float().contiguous(), (logits.shape[1], width))[0] for logits in views]
-    sources = [torch.linspace(0, logits.shape[1] - 1, height, device=device) for logits in views]
+    (count, classes, *_), device = views[0].shape, views[0].device
+    step = max(1, BAND_LOGITS[device.type] // (count * classes * width))
+    widened = [resize(logits.float().contiguous(), (logits.shape[2], width)) for logits in views]
+    sources = [torch.linspace(0, logits.shape[2] - 1, height, device=device) for logits in views]
     for top in range(0, height, step):
         rows, bands = slice(top, top + step), []
         for wide, source in zip(widened, sources, strict=True):
-            above, below = (wide.index_select(1, row.long()) for row in (source[rows].floor(), source[rows].ceil()))
-            bands.append(above.lerp_(below, source[rows, None].frac()).softmax(0))
+            above, below = (wide.index_select(2, row.long()) for row in (source[rows].floor(), source[rows].ceil()))
+            bands.append(above.lerp_(below, source[rows, None].frac()).softmax(1))
         yield rows, slice(None), torch.stack(bands).mean(0) if len(bands) > 1 else bands[0]
 
 
 def _summarise(probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(K, h, w) to class, confidence and entropy."""
-    top, mask = probabilities.max(0)
-    entropy = -probabilities.clamp(min=1e-30).log_().mul_(probabilities).sum(0)
+    """(N, K, h, w) to class, confidence and entropy."""
+    top, mask = probabilities.max(1)
+    entropy = -probabilities.clamp(min=1e-30).log_().mul_(probabilities).sum(1)
     return mask, (top * CONFIDENCE_STEPS).clamp_(max=CONFIDENCE_STEPS - 1), entropy

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..images import decode_plane
 from ..masks import IGNORE, REFUSE
-from .folders import SiblingFolders
+from .folders import Folders, SiblingFolders, plain_folders
 from .lists import ClassList, numbered_classes, read_text
 from .source import Annotation, Layout, MaskFile, Request
 from .tree import Tree
@@ -15,14 +15,15 @@ SAMPLED_MASKS = 64
 
 class Ade20k(SiblingFolders):
     format = "ade20k"
-    renumbers = True
-    IMAGES = "images"
-    MASKS = "annotations"
+    names_its_classes = True
+    IMAGES = ("images",)
+    MASKS = ("annotations",)
 
     @classmethod
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
-        is_ade = any(name.rpartition("/")[2].startswith(("ADE_train_", "ADE_val_")) for name in tree.images)
-        return super().detect(tree, request) if is_ade else None
+        if 2 * sum(1 for _ in tree.images.containing("ADE_train_", "ADE_val_")) <= len(tree.images):
+            return None
+        return _Ade20kMasks(tree, plain_folders(tree, request)) if request.masks else super().detect(tree, request)
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         # Nearly every mask has unlabelled pixels, which are 0 as downloaded and 255 once converted.
@@ -33,7 +34,7 @@ class Ade20k(SiblingFolders):
 
     def _names(self) -> list[str]:
         for file in self.tree.find(r"objectInfo150\.txt"):
-            lines = read_text(self.tree.files[file]).strip().splitlines()[1:]
+            lines = read_text(self.tree.others[file]).strip().splitlines()[1:]
             synonyms = [line.split(None, 4)[-1].strip() for line in lines if line.strip()]
             firsts = [names.replace(";", ",").split(",")[0] for names in synonyms]
             if len(firsts) == CLASS_COUNT:
@@ -41,3 +42,14 @@ class Ade20k(SiblingFolders):
                     first if firsts.count(first) == 1 else names for first, names in zip(firsts, synonyms, strict=True)
                 ]
         return numbered_classes(CLASS_COUNT)
+
+
+class _Ade20kMasks(Ade20k):
+    """A folder of its images, with `--masks`."""
+
+    def __init__(self, tree: Tree, folders: Folders) -> None:
+        self.tree = tree
+        Folders.__init__(self, folders.images, folders.masks)
+
+    def relative(self, image: str) -> str:
+        return image

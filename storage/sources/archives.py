@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import lzma
 import os
 import tarfile
@@ -111,8 +110,7 @@ def _decompressor(url: str) -> Any:
 
 
 def _open(url: str) -> Any:
-    location = Location(url)
-    stream = open(url, "rb") if location.is_local else io.BufferedReader(location.open(), 4 << 20)  # noqa: SIM115
+    stream = Location(url).open()
     if url.lower().endswith(".zip"):
         return zipfile.ZipFile(stream)
     return opener(stream) if (opener := _decompressor(url)) else stream

@@ -33,20 +33,22 @@ LABEL_IDS = {
 
 class Cityscapes(Layout):
     format = "cityscapes"
-    renumbers = True
+    names_its_classes = True
 
     def __init__(self, tree: Tree, masks: Tree) -> None:
-        self._found = tree.find(r"([^/]+)_leftImg8bit\.\w+")
-        self.images = {name: tree.images[name] for name in self._found if name in tree.images}
-        found = masks.find(r"([^/]+)_gtFine_labelIds\.png") or masks.find(r"([^/]+)_gtFine_labelTrainIds\.png")
-        self._masks = {match[2]: masks.files[name] for name, match in found.items()}
+        self._found = tree.find(r"([^/]+)_leftImg8bit\.\w+", tree.images)
+        self.images = {name: tree.images[name] for name in self._found}
+        found = masks.find(r"([^/]+)_gtFine_labelIds\.png", masks.images)
+        found = found or masks.find(r"([^/]+)_gtFine_labelTrainIds\.png", masks.images)
+        self._masks = {match[2]: masks.images[name] for name, match in found.items()}
+        self.note_left_out(tree, {*self.images, *tree.images.containing("_gtFine_", "_gtCoarse_")}, "leftImg8bit")
 
     @classmethod
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
-        if not any("_leftImg8bit." in name for name in tree.images):
+        if not any(tree.images.containing("_leftImg8bit.")):
             return None
         layout = cls(tree, Tree(request.masks) if request.masks else tree)
-        return layout if layout._masks or (layout.images and not request.masks) else None
+        return layout if layout._masks or not (request.masks or layout.notes) else None
 
     def splits(self) -> list[str]:
         return sorted({split for name in self.images if (split := self._split_of(name))})

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 
-from ..errors import UserError, unknown
+from ..errors import UserError, listed, unknown
 from ..masks import IGNORE, MAX_CLASSES, MaskRule
-from .lists import parse_classes, read_text
+from .lists import ClassList, parse_classes, read_text
 from .source import Annotation, Layout, Request
 
 
 def mask_rule(layout: Layout, annotations: Sequence[Annotation], request: Request) -> tuple[list[str], MaskRule]:
     if request.classes:
         names, values, colours = parse_classes(read_text(request.classes), request.classes)
-        if layout.renumbers and not values and len((own := layout.classes(annotations)).names) == len(names):
-            values = own.values  # the file only renames the format's classes
+        if layout.names_its_classes and not values:
+            values = _matched(layout.classes(annotations), names, request)
     else:
         names, values, colours = layout.classes(annotations)
     for mapping in [*request.maps, *(f"{value}=ignore" for value in request.ignore)]:
@@ -25,6 +25,25 @@ def mask_rule(layout: Layout, annotations: Sequence[Annotation], request: Reques
         else:
             values[int(found[1])] = _class_id(found[2], names)
     return names, MaskRule(len(names) or MAX_CLASSES, values, colours)
+
+
+def _matched(own: ClassList, names: list[str], request: Request) -> dict[int, int]:
+    """Stored values to the user's classes, where the format has classes of its own: by name, or else by position."""
+    theirs = {name.casefold(): number for number, name in enumerate(names)}
+    numbers = [theirs.get(name.casefold()) for name in own.names]
+    if own.names[0] == "background" and numbers[0] is None and 0 not in numbers:
+        numbers[0] = 0  # under another name
+    if None not in numbers:
+        stored = own.values or {value: value for value in range(len(own.names))}
+        return {value: numbers[n] if n < len(numbers) else n for value, n in stored.items()}  # type: ignore
+    if len(names) == len(own.names) and all(number in (None, position) for position, number in enumerate(numbers)):
+        return own.values
+    if not request.maps:
+        raise UserError(
+            f"{request.classes} does not fit the source's own {len(own.names)} classes ({listed(own.names)}). Leave "
+            "--classes out, name them all in it, or say where each value goes with --map."
+        )
+    return {}
 
 
 def _class_id(text: str, classes: list[str]) -> int:

@@ -60,6 +60,7 @@ class _Document(msgspec.Struct):
 
 class Coco(Layout):
     format = "coco"
+    names_its_images = names_its_classes = True
 
     def __init__(self, tree: Tree, masks: Tree, documents: dict[str, File]) -> None:
         self._tree, self._masks, self._documents = tree, masks, documents
@@ -77,12 +78,18 @@ class Coco(Layout):
             masks = Tree(request.masks)
         elif request.masks:
             return None
-        found = {n: m for n in masks.files if n.endswith(".json") and (m := _ANNOTATIONS.fullmatch(n))}
+        found = {
+            n: m for n in masks.others.containing(".json") if n.endswith(".json") and (m := _ANNOTATIONS.fullmatch(n))
+        }
         # In reverse order of name, so that `instances` replaces `panoptic` where a split has both.
         by_split = {
-            found[n][1] or posixpath.basename(posixpath.dirname(n)): masks.files[n] for n in sorted(found)[::-1]
+            found[n][1] or posixpath.basename(posixpath.dirname(n)): masks.others[n] for n in sorted(found)[::-1]
         }
-        return cls(tree, masks, by_split) if by_split else None
+        return (
+            cls(tree, masks, by_split)
+            if by_split and (request.split or not request.unlabeled or len(by_split) > 1)
+            else None
+        )
 
     def splits(self) -> list[str]:
         folders = {folder for name in self.images for folder in name.split("/")[-2:-1] if SPLIT_NAME.fullmatch(folder)}
@@ -95,6 +102,9 @@ class Coco(Layout):
         if name in self._documents:
             return list(self._read(name))
         return [image for image in self.images if image.split("/")[-2:-1] == [name]]
+
+    def photographs(self) -> set[str]:
+        return {name for name in self.images if "panoptic" not in name}
 
     def annotation(self, image: str) -> Annotation | None:
         folder = posixpath.basename(posixpath.dirname(image))
@@ -112,9 +122,14 @@ class Coco(Layout):
         file = self._documents[split]
         document = _parse(file)
         class_ids = self._name_classes(document, file)
-        by_image: dict[int | str, list[_Annotation]] = {image.id: [] for image in document.images}
+        by_image: dict[str, list[_Annotation]] = {str(image.id): [] for image in document.images}
         for annotation in document.annotations:
-            by_image.get(annotation.image_id, []).append(annotation)
+            by_image.get(str(annotation.image_id), []).append(annotation)
+        if orphans := len(document.annotations) - sum(map(len, by_image.values())):
+            self.notes = [
+                *self.notes,
+                f"{orphans} annotations in {file} belong to none of its images and are left out.",
+            ]
         is_panoptic = _is_panoptic(document)
         pngs = Finder({n: f for n, f in self._masks.images.items() if is_panoptic and n.lower().endswith(".png")})
         finder, found, missing = Finder(self.images), {}, []
@@ -127,14 +142,15 @@ class Coco(Layout):
                 continue
             try:
                 if is_panoptic:
-                    (own,) = by_image[image.id]
+                    (own,) = by_image[str(image.id)]
                     png = pngs.files[pngs.one(safe_name(own.file_name, str(file)), str(file), self._masks.location)]
                     found[names[0]] = Panoptic(
                         file, png, {s.id: class_ids[s.category_id] for s in own.segments_info or ()}
                     )
                 else:
                     shapes = [
-                        (class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation)) for a in by_image[image.id]
+                        (class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation))
+                        for a in by_image[str(image.id)]
                     ]
                     if any(text in _NO_OUTLINE for *_, text in shapes):
                         raise ValueError("an object has a box and no segmentation")
@@ -145,7 +161,10 @@ class Coco(Layout):
         if not found:
             raise UserError(f"None of the images that {file} names is in {self._tree.location}: {listed(missing)}.")
         if missing:
-            self.notes = [f"{len(missing)} images that {file} names are absent or ambiguous: {listed(missing)}."]
+            self.notes = [
+                *self.notes,
+                f"{len(missing)} images that {file} names are absent or ambiguous: {listed(missing)}.",
+            ]
         return found
 
     def _name_classes(self, document: _Document, file: File) -> dict[int, int]:

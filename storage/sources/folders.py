@@ -1,7 +1,7 @@
 """A user's own folders: images alone, images and `--masks`, or `images/` beside `masks/`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..errors import UserError, listed
 from .archives import File
@@ -18,11 +18,13 @@ class Folders(Layout):
 
     format = "folder"
 
-    def __init__(self, images: dict[str, File], masks: dict[str, File]) -> None:
-        self.images, self.masks = images, masks
+    def __init__(self, images: Mapping[str, File], masks: Mapping[str, File]) -> None:
+        self.images, self.masks, self.has_masks = images, masks, bool(masks)
         self._by_stem = grouped(masks)
+        taken = grouped(map(self.relative, images)) if masks else {}
         for stem, names in list(self._by_stem.items()):
-            self._by_stem.setdefault(_MASK_ENDING.sub("", stem), names)
+            if stem not in taken:
+                self._by_stem.setdefault(_MASK_ENDING.sub("", stem), names)
 
     def annotation(self, image: str) -> Annotation | None:
         stem = stem_of(self.relative(image))
@@ -40,46 +42,41 @@ class Folders(Layout):
 class SiblingFolders(Folders):
     """`images/` beside `masks/`, with any splits as folders above or below them."""
 
-    IMAGES = "images|imgs?|img_dir"
-    MASKS = "masks?|labels?|annotations?|ann_dir|gt"
+    IMAGES: Sequence[str] = ("images", "imgs", "img", "img_dir")
+    MASKS: Sequence[str] = ("masks", "mask", "labels", "label", "annotations", "annotation", "ann_dir", "gt")
+    EXPECTED: Sequence[str] = ()  # other folders of pictures that belong to the format
 
     def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-        self._found = {n: found for n, found in tree.find(rf"(?:{self.IMAGES})/(.+)").items() if n in tree.images}
-        masks = {
-            m[1] + m[2]: tree.images[n] for n, m in tree.find(rf"(?:{self.MASKS})/(.+)").items() if n in tree.images
-        }
+        self.tree, self._found = tree, tree.below(self.IMAGES)
+        masks = {found[1] + found[2]: tree.images[name] for name, found in tree.below(self.MASKS).items()}
         super().__init__({name: tree.images[name] for name in self._found}, masks)
-        if others := len(tree.images) - len(self.images) - len(masks):
-            self.notes = [
-                f"{others} images of {tree.location} lie outside its image and mask folders and are left out."
-            ]
+        self.note_left_out(
+            tree, {*self.images, *tree.below([*self.MASKS, *self.EXPECTED])}, "the image and mask folders"
+        )
 
     @classmethod
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
-        if request.masks or not tree.has_folder(cls.IMAGES) or not tree.has_folder(cls.MASKS):
-            return None
-        layout = cls(tree)
-        return layout if any(map(layout.annotation, layout.images)) else None
+        parents = {found[1] for found in tree.below(cls.MASKS).values()} if request.masks is None else set()
+        return cls(tree) if parents and any(found[1] in parents for found in tree.below(cls.IMAGES).values()) else None
 
     def relative(self, image: str) -> str:
         return self._found[image][1] + self._found[image][2]
 
     def splits(self) -> list[str]:
-        return sorted({split for image in self.images if (split := self._split_of(image))})
+        return sorted({self._split_of(image) for image in self.images} - {""})
 
     def split(self, name: str) -> list[str]:
         return [image for image in self.images if self._split_of(image) == name]
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
-        found = [self.tree.files[name] for name in self.tree.find(r"(?:classes|class_names|labelmap)\.txt")]
+        found = [self.tree.others[name] for name in self.tree.find(r"(?:classes|class_names|labelmap)\.txt")]
         return parse_classes(read_text(found[0]), found[0]) if len(found) == 1 else super().classes(annotations)
 
-    def _split_of(self, image: str) -> str | None:
-        return next((part for part in reversed(image.split("/")[:-1]) if SPLIT_NAME.fullmatch(part)), None)
+    def _split_of(self, image: str) -> str:
+        return next((part for part in reversed(image.split("/")[:-1]) if SPLIT_NAME.fullmatch(part)), "")
 
 
-def plain_folders(tree: Tree, request: Request) -> Layout:
+def plain_folders(tree: Tree, request: Request) -> Folders:
     images = tree.images if request.split_list else tree.unwrapped_images()
     if request.masks is None:
         return Folders(images, {})
@@ -91,3 +88,12 @@ def plain_folders(tree: Tree, request: Request) -> Layout:
         raise UserError(f"--masks {request.masks} holds no mask images. Check the path.")
     mask_files = set(masks.values())
     return Folders({name: file for name, file in images.items() if file not in mask_files}, masks)
+
+
+def mask_lookalikes(tree: Tree) -> list[str]:
+    """Files whose names say that they are masks."""
+    hints = ("mask", ".seg", "_seg.", "_label.", "_gt.", "label/", "labels/", "annotations/")
+    in_folder = re.compile(r"(.*/)?(masks?|labels?|annotations)/.*\.(png|tiff?|bmp)", re.IGNORECASE)
+    by_ending = re.compile(r".*[._-](mask|seg|label|gt)\.(png|tiff?|bmp|npy|npz)", re.IGNORECASE)
+    names = (name for files in (tree.images, tree.others) for name in files.containing(*hints))
+    return [name for name in names if in_folder.fullmatch(name) or by_ending.fullmatch(name)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import UserError, listed
 from ..images import SUFFIXES
 from ..location import Location
-from ..masks import MAX_CLASSES, REFUSE
+from ..masks import IGNORE, MAX_CLASSES, REFUSE
 from .archives import File
 from .tree import safe_name
 
@@ -17,14 +17,19 @@ MAX_LINE = 8192
 _GAP = r"[\s,;|]"
 # Names may hold spaces and commas, so the first path ends at its suffix and not at a separator.
 _TWO_PATHS = re.compile(rf"""(.+?\.(?:{"|".join(SUFFIXES)}))["']?{_GAP}+["']?(.+)""", re.IGNORECASE)
-_HEADER = re.compile(
-    rf"""(["']?(id|index|class|classes|label|name|image|mask|colou?r|[rgb])(_?\w+)??["']?({_GAP}+|$)){{2,}}"""
-)
+_TITLES = {"class", "classes", "name", "names", "image", "images", "file", "filename", "path"}
+_MORE_TITLES = {"id", "index", "value", "label", "labels", "mask", "masks", "color", "colour", "hex", "rgb"}
+_COLOUR_TITLES = {"r", "g", "b", "red", "green", "blue"}
 _RGB = rf"\(?(\d{{1,3}}){_GAP}+(\d{{1,3}}){_GAP}+(\d{{1,3}})\)?"
 _COLOUR = rf"""["']?(?:#([0-9a-fA-F]{{6}})|{_RGB})["']?"""
 _COLOUR_LAST = re.compile(rf"[\s,;|:]{_COLOUR}:*$")
 _COLOUR_FIRST = re.compile(rf"^{_COLOUR}{_GAP}")
-_NUMBERED = re.compile(r"""["']?(\d+)["']?[\s,;|:=.]+(\S.*)""")
+_NUMBERED = [
+    re.compile(r"(?P<number>\d{1,9})[\s,;|:=.]+(?P<name>\S.*)"),
+    re.compile(r"(?P<name>.*\S) *[\t,;|:=]\s*(?P<number>\d{1,9})"),
+    re.compile(r"(?P<name>.*\S) +(?P<number>\d{1,9})"),
+]
+_VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled", "__ignore__", "border")
 _TRIM = " \t\u00a0,;|\"'"
 
 
@@ -65,30 +70,56 @@ def parse_split(text: str, file: object) -> list[ListLine]:
 
 
 def parse_classes(text: str, file: object) -> ClassList:
-    """Each line is a class's name, perhaps after its stored value and perhaps with its colour."""
-    names, colours = [], {}
-    for origin, line in _lines(text, file):
-        if found := _COLOUR_LAST.search(line) or _COLOUR_FIRST.search(line):
-            colour = _colour(found, origin)
-            if colours.setdefault(colour, len(names)) != len(names):
-                raise UserError(f"{origin}: two classes have the colour #{colour:06x}. Give each its own.")
-            line = (line[: found.start()] + line[found.end() :]).strip(_TRIM)
-        names.append(line)
-    values = {}
-    numbered = [found for name in names if (found := _NUMBERED.fullmatch(name))]
-    if len(numbered) == len(names):
-        values = {int(found[1]): number for number, found in enumerate(numbered)}
-        names = [found[2].strip(_TRIM) for found in numbered]
-        if len(values) < len(names):
-            raise UserError(f"{file} gives two classes the same number. Give each its own.")
-        values = dict.fromkeys(range(len(names)), REFUSE) | values  # a value without a line is not a class
-    if not 2 <= len(names) <= MAX_CLASSES:
+    """Each line is a class's name, perhaps with its stored value and perhaps with its colour. All lines are alike."""
+    lines = [(origin, line) for origin, line in _lines(text, file) if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+    names, colours = [], []
+    for origin, line in lines:
+        line = line.replace('"', "").removeprefix("- ")
+        found = _COLOUR_LAST.search(line) or _COLOUR_FIRST.search(line)
+        names.append((line[: found.start()] + line[found.end() :]).strip(_TRIM) if found else line)
+        colours.append(_colour(found, origin) if found else None)
+    numbers = _numbers(names)
+    for (origin, line), name, colour in zip(lines, names, colours, strict=True):
+        if (colour is None) != (colours[-1] is None) or re.search(
+            r"^[{\[]$|^[{\[]\s*\w+[:,]|[,;\t]\s*[-\d.]*([,;\t]|$)", name
+        ):
+            raise UserError(
+                f"{origin}: cannot read '{line}'. Write every line in the same one of the forms 'road', '7 road' "
+                "and 'road #804080', with no other columns or titles."
+            )
+    ignored = [n for n, number in enumerate(numbers) if number == IGNORE and names[n].lower() in _VOID]
+    kept = [n for n in range(len(names)) if n not in ignored]
+    ids = dict.fromkeys(ignored, IGNORE) | {line: number for number, line in enumerate(kept)}
+    if not 2 <= len(kept) <= MAX_CLASSES:
         raise UserError(
-            f"{file} names {len(names)} classes. Write 2 to {MAX_CLASSES}, one on each line, background included."
+            f"{file} names {len(kept)} classes. Write 2 to {MAX_CLASSES}, one on each line, background included."
         )
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"{file} names {listed(twice)} twice. To merge values into one class, use --map FROM=TO.")
-    return ClassList(names, values, colours)
+    for kind, items in (
+        ("name", names),
+        ("number", numbers),
+        ("colour", [f"#{c:06x}" for c in colours if c is not None]),
+    ):
+        if twice := [item for item, count in Counter(items).items() if count > 1]:
+            raise UserError(
+                f"{file} has the {kind} {listed(twice)} twice. To merge values into one class, use --map FROM=TO."
+            )
+    # With numbers, a value without a line is not a class.
+    values = dict.fromkeys(range(len(kept)), REFUSE) | {number: ids[n] for n, number in enumerate(numbers)}
+    return ClassList(
+        [names[n] for n in kept], values if numbers else {}, {c: ids[n] for n, c in enumerate(colours) if c is not None}
+    )
+
+
+def _numbers(names: list[str]) -> list[int]:
+    """Take each line's number off its name, if all have one. One after a mere space may be part of the name."""
+    for pattern in _NUMBERED:
+        found = [match for name in names if (match := pattern.fullmatch(name))]
+        numbers, bare = [int(match["number"]) for match in found], [match["name"].strip(_TRIM) for match in found]
+        is_sure = pattern is not _NUMBERED[-1] or (0 in numbers and len(set(bare)) == len(bare))
+        if len(found) == len(names) and is_sure:
+            names[:] = bare
+            return numbers
+    return []
 
 
 def _lines(text: str, file: object) -> list[tuple[str, str]]:
@@ -98,12 +129,18 @@ def _lines(text: str, file: object) -> list[tuple[str, str]]:
         origin, line = f"{file}, line {number}", raw.strip(_TRIM)
         if len(line) > MAX_LINE:
             raise UserError(f"{origin} is longer than {MAX_LINE} characters. Write one entry on each line.")
-        is_title = not lines and len(line) < 80 and _HEADER.fullmatch(line.lower())
-        if line and not line.startswith("# ") and line != "#" and not is_title:
+        if line not in ("", "#", "sep=") and not line.startswith(("# ", "```")) and (lines or not _is_title(line)):
             lines.append((origin, line))
     if not lines:
         raise UserError(f"{file} is empty. Write one entry on each line.")
     return lines
+
+
+def _is_title(line: str) -> bool:
+    words = set(re.split(r"""[\s,;|:_"']+""", line.lower())) - {""}
+    return words <= _TITLES | _MORE_TITLES | _COLOUR_TITLES and bool(
+        words & _TITLES or len(words - _COLOUR_TITLES) > 1 or words >= {"label", "r"}
+    )
 
 
 def _colour(found: re.Match[str], origin: str) -> int:

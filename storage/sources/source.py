@@ -1,16 +1,18 @@
 """What every source format yields: entries, the classes, and the rule for reading masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from xxhash import xxh3_64_intdigest
 
+from ..errors import listed
 from ..images import Header
 from ..location import Location
 from ..masks import Mask, MaskRule
 from .archives import File
 from .lists import ClassList
+from .tree import Tree
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ class Layout:
 
     format: str
     stays_in_place = False  # whether its images are indexed where they lie
-    renumbers = False  # whether the values in its masks differ from its class ids
-    images: dict[str, File]
+    names_its_classes = False  # whether the format fixes what the values in its masks mean
+    has_masks = True
+    names_its_images = False  # whether a split is a list, which may leave images out
+    images: Mapping[str, File]
     notes: Sequence[str] = ()
 
     def splits(self) -> list[str]:
@@ -73,6 +77,13 @@ class Layout:
 
     def split(self, name: str) -> list[str]:
         raise NotImplementedError
+
+    def photographs(self) -> set[str]:
+        return set(self.images)
+
+    def note_left_out(self, tree: Tree, known: set[str], place: str) -> None:
+        if others := [name for name in tree.images if name not in known]:
+            self.notes = [*self.notes, f"{len(others)} images lie outside {place} and are left out: {listed(others)}."]
 
     def annotation(self, image: str) -> Annotation | None:
         return None
@@ -85,12 +96,10 @@ class Layout:
 @dataclass
 class Source:
     format: str
-    entries: list[Entry]
+    entries: Iterable[Entry]  # to be gone through once
+    count: int
+    is_labeled: bool
     stays_in_place: bool
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # empty where only the masks can tell
     rule: MaskRule = field(default_factory=MaskRule)
-
-    @property
-    def is_labeled(self) -> bool:
-        return self.entries[0].annotation is not None

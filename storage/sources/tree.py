@@ -2,17 +2,17 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from braceexpand import braceexpand
 
+from ..ahead import map_ahead
 from ..errors import UserError
 from ..images import SUFFIXES
 from ..location import Location
 from .archives import File, is_archive, members
+from .files import Files
 
 MAX_ARCHIVES = 100_000
 _HIDDEN = re.compile(r"/(\.|(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|lost\+found)/)")
@@ -27,36 +27,42 @@ class Tree:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.files = _list(location)
-        self.images = {name: file for name, file in self.files.items() if is_image(name)}
-        archives = [file for name, file in self.files.items() if "/" not in name and is_archive(name)]
-        self.unopened = archives if self.images else []
-        self.archives = [] if self.images else archives
-        with ThreadPoolExecutor(1 if location.is_local else 16) as threads:
-            for archive, inside in zip(self.archives, threads.map(members, self.archives), strict=True):
-                self._mount(archive, inside)
-        if garbled := [name for name in self.images if not name.isascii() and re.search("[\ud800-\udfff]", name)]:
-            raise UserError(f"{location} holds a file whose name is not UTF-8: {garbled[0]!a}. Rename it.")
+        self.images, self.others = Files(), Files()
+        self._add(_list(location))
+        archives = [file for name, file in self.others.items() if "/" not in name and is_archive(name)]
+        self.unopened, self.archives = (archives, []) if self.images else ([], archives)
+        for archive, inside in zip(
+            self.archives, map_ahead(members, self.archives, location.threads // 4), strict=True
+        ):
+            self._mount(archive, inside)
 
-    def find(self, pattern: str) -> dict[str, re.Match[str]]:
-        """The files whose names end in `pattern`, in any letter case. Group 1 is the folder above, with its slash."""
+    def find(self, pattern: str, among: Iterable[str] | None = None) -> dict[str, re.Match[str]]:
+        """The names, of files that are not images unless given, that end in `pattern`. Group 1 is the folder above."""
         ending = re.compile(rf"(|.*/){pattern}", re.IGNORECASE)
-        return {name: found for name in self.files if (found := ending.fullmatch(name))}
+        return {name: found for name in (self.others if among is None else among) if (found := ending.fullmatch(name))}
 
-    def has_folder(self, pattern: str) -> bool:
-        """Whether any image lies below a folder of such a name."""
-        return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in self._folder_names)
+    def below(self, folders: Iterable[str]) -> dict[str, re.Match[str]]:
+        """The images below a folder of one of these names. Group 2 is the rest of the name."""
+        return self.find(rf"(?:{'|'.join(folders)})/(.+)", self.images.containing(*(f"{name}/" for name in folders)))
 
-    @cached_property
-    def _folder_names(self) -> set[str]:
-        return {part for folder in {name.rpartition("/")[0] for name in self.images} for part in folder.split("/")}
-
-    def unwrapped_images(self) -> dict[str, File]:
+    def unwrapped_images(self) -> Files:
         """The images, without the one folder in which an archive often wraps them."""
         tops = {name.rpartition("/")[0].partition("/")[0] for name in self.images} if self.archives else ()
         if len(tops) != 1 or "" in tops:
             return self.images
-        return {name.partition("/")[2]: file for name, file in self.images.items()}
+        return Files((name.partition("/")[2], file) for name, file in self.images.items())
+
+    def _add(self, files: Iterable[tuple[str, File]]) -> None:
+        def images() -> Iterator[tuple[str, File]]:
+            for name, file in files:
+                if not name.isascii() and re.search("[\ud800-\udfff]", name):
+                    raise UserError(f"{self.location} holds a file whose name is not UTF-8: {name!a}. Rename it.")
+                if is_image(name):
+                    yield name, file
+                else:
+                    self.others.add([(name, file)])
+
+        self.images.add(images())
 
     def _mount(self, archive: File, inside: list[File]) -> None:
         named: dict[str, File] = {}
@@ -65,19 +71,25 @@ class Tree:
             if not is_hidden(name) and named.setdefault(name, file) != file and is_image(name):
                 raise UserError(f"{archive} holds {name} twice, so it is unclear which is meant. Unpack it.")
         # Shards that number their samples from zero each get a folder, so that none hides another's images.
-        clashes = any(name in self.images for name in named)
+        clashes = any(name.isprintable() and name in self.images for name in named if is_image(name))
         prefix = f"{posixpath.basename(archive.url)}/" if clashes else ""
-        self.files |= {prefix + name: file for name, file in named.items()}
-        self.images |= {prefix + name: file for name, file in named.items() if is_image(name)}
+        self._add((prefix + name, file) for name, file in named.items())
 
 
-def _list(location: Location) -> dict[str, File]:
+def _list(location: Location) -> Iterator[tuple[str, File]]:
     if location.is_file():
-        name, size, mtime = location.stat()
-        return {name: File(location.url, size, mtime)}
-    if listing := location.files():
-        prefix = (location / "").url
-        return {name: File(prefix + name, size, mtime) for name, size, mtime in listing if not is_hidden(name)}
+        yield location.name, File(location.url, *location.stat()[1:])
+        return
+    prefix, is_empty = (location / "").url, True
+    for name, size, mtime in location.walk():
+        is_empty = False
+        if not is_hidden(name):
+            yield name, File(prefix + name, size, mtime)
+    if is_empty:
+        yield from _expand(location)
+
+
+def _expand(location: Location) -> Iterator[tuple[str, File]]:
     if "{" not in location.url:
         raise UserError(f"{location} does not exist or is empty. Check the path.")
     try:
@@ -87,9 +99,8 @@ def _list(location: Location) -> dict[str, File]:
     if len(urls) > MAX_ARCHIVES:
         raise UserError(f"{location} stands for more than {MAX_ARCHIVES:,} files. Narrow the pattern.")
     common = len(posixpath.commonprefix(urls).rpartition("/")[0]) + 1
-    with ThreadPoolExecutor(16) as threads:
-        stats = threads.map(lambda url: Location(url).stat(), urls)
-        return {url[common:].replace("/", "_"): File(url, *stat[1:]) for url, stat in zip(urls, stats, strict=True)}
+    for url, stat in zip(urls, map_ahead(lambda url: Location(url).stat(), urls, location.threads), strict=True):
+        yield url[common:].replace("/", "_") if is_archive(url) else url[common:], File(url, *stat[1:])
 
 
 def is_hidden(name: str) -> bool:
@@ -124,7 +135,7 @@ def safe_name(name: str, origin: str) -> str:
 class Finder:
     """Finds a path as typed or, if that is unambiguous, in another letter case, without its suffix, or deeper down."""
 
-    def __init__(self, files: dict[str, File]) -> None:
+    def __init__(self, files: Mapping[str, File]) -> None:
         self.files = files
         self._by_base_name: dict[str, list[str]] = {}
 

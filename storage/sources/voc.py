@@ -16,14 +16,15 @@ CLASSES = [
 
 class Voc(SiblingFolders):
     format = "voc"
-    IMAGES = "JPEGImages"
-    MASKS = "SegmentationClass"
+    names_its_images = True
+    IMAGES = ("JPEGImages",)
+    MASKS = ("SegmentationClass",)
+    EXPECTED = ("SegmentationObject", "SegmentationClassAug", "SegmentationClassVisualization")
 
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)
-        self.notes = []  # the instance masks beside these are no surprise
         lists = tree.find(r"ImageSets/Segmentation/([^/]+)\.txt")
-        self._lists = {found[2]: tree.files[name] for name, found in lists.items()}
+        self._lists = {found[2]: tree.others[name] for name, found in lists.items()}
 
     def splits(self) -> list[str]:
         return sorted(self._lists)

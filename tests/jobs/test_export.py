@@ -54,21 +54,20 @@ def test_file_names_are_always_distinct(names):
 
 
 def test_it_resumes_and_never_overwrites(labels, tmp_path, monkeypatch):
-    monkeypatch.setattr("labelmill.jobs.exporting.UNIT_IMAGES", 5)
     jobs.export(labels, tmp_path / "whole")
     calls = []
 
     def failing(sample, least):
         calls.append(sample)
-        if len(calls) == 8:
+        if len(calls) == 10:
             raise OSError("disk full")
         return sample.parts["mask"]
 
     monkeypatch.setitem(exports.FORMATS, "png", exports.Format(failing, ".png"))
     with pytest.raises(OSError, match="disk full"):
         jobs.export(labels, tmp_path / "cut")
-    assert jobs.export(labels, tmp_path / "cut")["resumed_from"] == 7
-    assert len(calls) == 8 + 12
+    assert jobs.export(labels, tmp_path / "cut")["resumed_from"] == 9
+    assert len(calls) == 10 + 10
     assert snapshot(tmp_path / "cut") == snapshot(tmp_path / "whole")
 
     mine = put(tmp_path / "cut/104.png", "corrected by me")

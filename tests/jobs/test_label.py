@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 import webdataset
 from builders import (
     TINY,
@@ -19,6 +20,7 @@ from builders import (
 )
 from labelmill import jobs
 from labelmill.jobs import UserError
+from labelmill.models.segmenter import Segmenter
 from PIL import Image
 
 FP32 = {"settings": {"precision": "fp32"}}
@@ -68,7 +70,7 @@ def test_confidence_maps_can_be_smaller_or_left_out(run, labels, sets, tmp_path)
 def test_a_rerun_does_only_what_is_missing(run, labels, sets, tmp_path):
     out = shutil.copytree(labels, tmp_path / "labels")
     assert jobs.label(run, sets.pool, out, **FP32)["resumed_from"] == 17
-    (out / "shards/000001.parquet").unlink()  # outputs without a marker
+    (out / "index/000001.parquet").unlink()  # outputs without a marker
     (out / "shards/000002.tar").write_bytes(b"cut short")  # a marker without its outputs
     assert jobs.stats(out)["images"] == 7
     assert jobs.label(run, sets.pool, out, **FP32)["resumed_from"] == 7
@@ -161,3 +163,29 @@ def test_predicting_in_python(run, labels, sets):
     assert result.overlay().size == Image.open(path).size
     with pytest.raises(UserError, match="Give uint8"):
         model.predict(np.zeros((3, 40, 40), np.float32))
+
+
+def test_a_limit_can_be_raised_later(run, labels, sets, tmp_path):
+    assert jobs.label(run, sets.pool, tmp_path, limit=9, **FP32)["images"] == 9
+    assert sorted(stored(tmp_path, "mask")) == sorted(stored(labels, "mask"))[:9]
+    assert jobs.label(run, sets.pool, tmp_path, **FP32)["resumed_from"] == 9
+    assert stored(tmp_path, "mask") == stored(labels, "mask")
+
+
+def test_batches_are_split_when_memory_runs_out(run, labels, sets, tmp_path, monkeypatch):
+    forward, sizes = Segmenter.forward, []
+
+    def limited(self, images):
+        sizes.append(len(images))
+        if len(images) > most:
+            raise torch.OutOfMemoryError
+        return forward(self, images)
+
+    monkeypatch.setattr(Segmenter, "forward", limited)
+    most = 0
+    with pytest.raises(UserError, match="does not fit the device's memory"):
+        jobs.label(run, sets.pool, tmp_path, **FP32)
+    most = 1
+    jobs.label(run, sets.pool, tmp_path, **FP32)
+    assert (max(sizes), sizes[-1]) == (3, 1)
+    assert stored(tmp_path, "mask") == stored(labels, "mask")

@@ -56,7 +56,7 @@ def test_every_parameter_gets_a_gradient():
 
 def test_pretrained_taps_match_timm(pretrained):
     encoder = Encoder(ENCODERS["dinov2-small"])
-    encoder.initialise()
+    encoder.initialise(pretrained)
     reference = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True)
     image = torch.randn(1, 3, 518, 518, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():

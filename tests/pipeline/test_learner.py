@@ -101,14 +101,14 @@ def test_an_all_ignored_batch_adds_zero(sets, ohem):
 
 
 def test_a_non_finite_gradient_changes_nothing_and_repeats_stop_the_run(sets):
-    learner, _ = trained(sets, steps=2)
+    (learner, _), loader = trained(sets, steps=2), start(sets)[1]
     before, warnings = copy_of(learner), []
-    monitor = Monitor(learner.config, CPU, [], warnings.append)
+    monitor = Monitor(learner.config, CPU, [], warnings.append, loader.name_of)
     learner.student.head.classify[0].bias.register_hook(lambda gradient: gradient * torch.nan)
-    for number, batch in enumerate(itertools.islice(start(sets)[1].batches(2), 5), 2):
+    for number, batch in enumerate(itertools.islice(loader.batches(2), 5), 2):
         monitor.add(number + 1, learner.step(number, batch), batch, 0, 0)
     torch.testing.assert_close(copy_of(learner), before, rtol=0, atol=0)
-    with pytest.raises(UserError, match=f"not finite in 5 steps.*{batch.names[0]}"):
+    with pytest.raises(UserError, match=f"not finite in 5 steps.*{loader.name_of(batch.samples[0])}"):
         monitor.read()
     assert len(warnings) == 5
 
@@ -140,7 +140,7 @@ def test_a_step_never_reads_from_the_device(sets):
 @pytest.mark.parametrize("workers", [2, 3, 4])
 def test_workers_together_hold_the_batch_of_one(sets, workers):
     def batch(rank, count):
-        config, worker = Config(**TINY | {"batch": 8, "burn_in": 2}).fitted(17, 45), Worker(CPU.device, 1, rank, count)
+        config, worker = Config(**TINY | {"batch": 8, "burn_in": 2}).fitted(17, 45), Worker(CPU.device, rank, count)
         loader = Loader(Dataset.open(sets.labeled), [Dataset.open(sets.pool)], config, views.weak_view, worker)
         return next(loader.batches(5))
 

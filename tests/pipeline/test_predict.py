@@ -76,8 +76,7 @@ def test_large_images_go_by_window_and_small_ones_whole(model):
 
 def test_batches_by_size_visit_each_image_once_with_the_same_result(model, sets):
     def masks(batch):
-        own = predictor(model)
-        own.batch = batch
+        own = predictor(model, micro_batch=batch)
         outcomes = list(predict_all(own, Dataset.open(sets.pool).scan(["image"]), lambda p, _: p.mask, 2))
         assert len(outcomes) == 17
         return {sample.row.name: mask for sample, mask in outcomes}

@@ -1,0 +1,193 @@
+"""Adding a source's new images to a data set: planning their shards, and committing them as a generation."""
+
+import pickle
+import re
+import tempfile
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from .ahead import map_ahead
+from .dataset import Dataset, Manifest
+from .documents import Document, read_notes, require_empty, require_same
+from .errors import UserError, listed
+from .index import NameLookup, Row, index_file, name_hashes
+from .location import Location, is_partial
+from .masks import IGNORE
+from .packing import ShardPacker, ShardPlan, load_entry
+from .shards import checksum, default_shard_size, shard_file
+from .sources.lists import numbered_classes
+from .sources.source import Entry, Source
+
+SHARD_BYTES = 1 << 30
+
+
+class Packing(Document):
+    """Marks a folder as ours until its first manifest exists. It binds no setting."""
+
+    FILE = "packing.json"
+    FORMAT = "labelmill-packing"
+
+
+class Planned(NamedTuple):
+    """A shard whose plan waits in a temporary file."""
+
+    number: int
+    images: int
+    digest: str
+    offset: int
+
+
+class Generation:
+    def __init__(self, root: Location, source: Source, task: str, shard_size: int | None) -> None:
+        self.root, self.source = root, source
+        parts = ["image", "mask"] if source.is_labeled else ["image"]
+        self.before = Manifest.find(root) or Manifest(task=task, parts=parts, classes=source.classes)
+        asked = {"task": task, "parts": parts} | ({"classes": source.classes} if source.classes else {})
+        require_same(root, self.before.model_dump(), asked)
+        if not self.before.generation and not Packing.find(root):
+            require_empty(root, "data set")
+        self.packer = ShardPacker(root, parts, source.rule, source.stays_in_place)
+        self._retried: set[str] = set()
+        self._plans = tempfile.TemporaryFile()  # noqa: SIM115
+        self.shards = list(self._plan(shard_size or default_shard_size(source.count)))
+
+    def start(self) -> list[Planned]:
+        """Mark the folder as ours. Returns the shards that no earlier attempt finished."""
+        if not self.before.generation:
+            Packing().save(self.root)
+        sizes = {file.name: file.size for file in self.root.walk()}
+
+        def is_to_do(shard: Planned) -> bool:
+            if index_file(shard.number) in sizes:
+                notes = read_notes(self.root / index_file(shard.number))
+                if (notes["inputs"], notes["bytes"]) == (shard.digest, sizes.get(shard_file(shard.number))):
+                    return False
+                (self.root / index_file(shard.number)).delete()
+            return True
+
+        return [
+            shard
+            for shard, todo in zip(self.shards, map_ahead(is_to_do, self.shards, self.root.threads), strict=True)
+            if todo
+        ]
+
+    def plan_of(self, shard: Planned) -> ShardPlan:
+        self._plans.seek(shard.offset)
+        return pickle.load(self._plans)  # our own unnamed file
+
+    def abandon(self) -> None:
+        """After a refusal, leave the folder as it was unless a finished shard is worth keeping."""
+        if not self.before.generation and not (self.root / "shards").files():
+            (self.root / Packing.FILE).delete()
+            (self.root / "shards").remove_if_empty()
+
+    def gather(self) -> tuple[Manifest, dict[str, str]]:
+        """The next manifest, and the images of this source that it lacks."""
+        manifest, added = self.before.model_copy(deep=True), Manifest(task="", parts=[])
+        skipped, binary_masks = {}, 0
+        all_notes = map_ahead(
+            lambda shard: read_notes(self.root / index_file(shard.number)), self.shards, self.root.threads
+        )
+        for shard, notes in zip(self.shards, all_notes, strict=True):
+            manifest.add_shard(shard.number, notes)
+            added.add_shard(shard.number, notes)
+            skipped |= notes["skipped"]
+            binary_masks += notes["binary_masks"]
+        manifest.skipped = {name: why for name, why in manifest.skipped.items() if name not in self._retried} | skipped
+        if self.source.is_labeled and added.images:
+            manifest.classes = self._classes(added, binary_masks)
+        manifest.generation += 1
+        return manifest, skipped
+
+    def commit(self, manifest: Manifest) -> Manifest:
+        """Publish the generation, unless it adds nothing, and clear away what no manifest names."""
+        if manifest.images > self.before.images:
+            manifest.save(self.root)
+        else:
+            manifest = self.before.model_copy(update={"skipped": manifest.skipped})
+        for name, *_ in self.root.files():
+            is_ours = re.fullmatch(r"shards/\d{6}\.tar|index/\d{6}\.parquet", name) or is_partial(name)
+            if is_ours and name not in manifest.shards and name not in manifest.indexes:
+                (self.root / name).delete()
+        (self.root / Packing.FILE).delete()
+        return manifest
+
+    def _plan(self, size: int) -> Iterator[Planned]:
+        new, number = self._new_entries(), self.before.next_shard
+        while True:
+            entries, stamps, filled = [], [], 0
+            for entry, stamp in islice(new, size):
+                entries.append(entry)
+                stamps.append(stamp)
+                if (filled := filled + entry.image.size) >= SHARD_BYTES:
+                    break
+            if not entries:
+                return
+            names = [entry.name for entry in entries]
+            self._retried.update(filter(self.before.skipped.__contains__, names))
+            digest = xxh3_64_hexdigest(repr((names, stamps)).encode())
+            yield Planned(number, len(entries), digest, self._plans.tell())
+            pickle.dump(ShardPlan(number, entries, stamps, digest), self._plans)
+            number += 1
+
+    def _new_entries(self) -> Iterator[tuple[Entry, int]]:
+        rule_stamp = xxh3_64_intdigest(repr((self.source.rule, self.source.stays_in_place)).encode())
+        stamped = ((entry, entry.stamp(rule_stamp)) for entry in self.source.entries)
+        if not self.before.generation:
+            yield from stamped
+            return
+        dataset = Dataset(self.root, self.before)
+        lookup = NameLookup(np.concatenate([name_hashes(t["name"].to_pylist()) for t in dataset.tables(["name"])]))
+        packed_stamps = dataset.column("stamp")
+        while batch := list(islice(stamped, 4096)):
+            rows = lookup.rows(entry.name for entry, _ in batch).tolist()
+            yield from (item for item, row in zip(batch, rows, strict=True) if row < 0)
+            doubted = {
+                row: e for (e, stamp), row in zip(batch, rows, strict=True) if row >= 0 and stamp != packed_stamps[row]
+            }
+            for number, row in dataset.rows(doubted, self.before.parts):
+                self._require_unchanged(doubted[number], row)
+
+    def _require_unchanged(self, entry: Entry, row: Row) -> None:
+        file = row.spans["image"].file
+        if not file.startswith("shards/") and not (self.source.stays_in_place and file == entry.image.url):
+            raise UserError(
+                f"{self.root} indexes {entry.name} where it lies in {file}, and that cannot be changed. "
+                "To copy the images, or to index them in another place, pack into a new data set."
+            )
+        outcome = load_entry(entry, self.source.rule)
+        data, _, mask = (b"", None, None) if isinstance(outcome, str) else outcome
+        for part, content in {"image": data, "mask": mask.png if mask else b""}.items():
+            if part in row.spans and checksum(content) != row.spans[part].checksum:
+                raise UserError(
+                    f"{self.root} already holds {entry.name} with another {part}, and packed data is never "
+                    "replaced. Pack into a new data set, or rename the file if it is another image."
+                )
+
+    def _classes(self, added: Manifest, binary_masks: int) -> list[str]:
+        """The classes after adding these masks. Refuses masks whose values are most likely not class ids."""
+        present, known = added.present_classes, self.before.classes
+        are_named = known != numbered_classes(len(known))
+        objects = sum(added.pixels[value] for value in present if value)
+        has_soft_edges = not are_named and added.pixels.get(IGNORE, 0) > 4 * objects
+        if IGNORE not in self.source.rule.values and (2 * binary_masks > added.images or has_soft_edges):
+            raise UserError(
+                "The masks hold mostly 0 and 255, and 255 means ignore, so the objects would never be learnt. "
+                "Pass --map 255=1 to make them a class, or --ignore 255 if they are to be ignored."
+            )
+        if not present:
+            raise UserError("Every pixel of every mask is ignored. Check --ignore and --map.")
+        if present[-1] < len(known):
+            return known
+        if are_named:
+            raise UserError(f"The new masks hold the value {present[-1]}, and {self.root} has {len(known)} classes.")
+        if present[-1] > 30 + 4 * len(present):
+            raise UserError(
+                f"The masks hold only the values {listed(present, 10)}, which would make {present[-1] + 1} classes. "
+                f"Say what they mean in a --classes file, with lines such as '{present[-1]} road'."
+            )
+        return numbered_classes(max(2, present[-1] + 1))
