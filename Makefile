@@ -23,6 +23,7 @@ dist: install
 bench: install
 	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/hundred_million.py
 
 demo: install
 	$(BIN)/labelmill demo

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -162,7 +163,8 @@ def export(
 
 def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
     try:
-        result = getattr(jobs, command)(*arguments, **options)
+        with redirect_stdout(sys.stderr):  # Ray prints its notices, and stdout is for the result alone
+            result = getattr(jobs, command)(*arguments, **options)
     except (jobs.UserError, OSError) as error:
         note(f"Error: {error}", "red")
         sys.exit(2)

@@ -121,6 +121,7 @@ def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
         "best": best and {"role": best.role, "step": best.step},
         "miou": best and best.score,
         "training_seconds": round(state.seconds, 3),
+        "start_seconds": round(state.start_seconds, 3),
         "config": run.config,
     }
 

@@ -25,6 +25,7 @@ COMPILE_STEPS = 1000  # a shorter run does not repay compiling
 
 class Training:
     def __init__(self, plan: Plan, worker: Worker, tell: Callable[[Event], bool]) -> None:
+        self._began = time.monotonic()
         self._plan, self._worker, self._config = plan, worker, plan.config
         self._task = TASKS[plan.card.task]
         self._tell = tell if worker.rank == 0 else lambda event: False
@@ -63,6 +64,9 @@ class Training:
                     ratios = self._learner.step(number, batch)
                     self._state.step = done = number + 1
                     self._monitor.add(done, ratios, batch, time.monotonic() - began, waited)
+
+                    if number == start:
+                        self._state.start_seconds = time.monotonic() - self._began
 
                     is_last = done == config.steps
                     validates = self._plan.val is not None and (is_last or done % config.validate_every == 0)

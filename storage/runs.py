@@ -81,6 +81,7 @@ class RunState(Document):
     best: Score | None = None
     latest: list[Score] = []  # the last validation, best model first
     seconds: float = 0
+    start_seconds: float = 0  # from the workers being up to their first step's end, at the latest start
     labeled_seen: int = 0
     unlabeled_seen: int = 0
     skipped: dict[str, str] = {}

@@ -22,6 +22,18 @@ from botocore.exceptions import BotoCoreError, ClientError
 BIN = Path(sys.executable).parent
 KEYS = {"AWS_ACCESS_KEY_ID": "testing-key", "AWS_SECRET_ACCESS_KEY": "testing-secret"}
 
+# `ray start --address` does not join a cluster that is kept on loopback, so a node starts as Ray's test clusters do.
+NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+place = dict(gcs_address=sys.argv[1], temp_dir=sys.argv[2], node_ip_address="127.0.0.1")
+node = Node(RayParams(num_cpus=1, num_gpus=0, object_store_memory=10**8, **ports, **place), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
+
 
 def free_ports(count):
     with ExitStack() as stack:
@@ -150,7 +162,7 @@ class _Relay(BaseHTTPRequestHandler):
 
 
 class Cluster:
-    """A head without CPUs and any number of nodes, each a `ray start` of its own. Run jobs with `environment`."""
+    """A head without CPUs and any number of nodes, each a process tree of its own. Run jobs with `environment`."""
 
     def __init__(self, variables):
         self._scratch = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")  # a socket's path must be short
@@ -178,10 +190,13 @@ class Cluster:
             }
         )
         ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
-        self._head = self._start("--head", "--num-cpus=0", f"--temp-dir={self._scratch.name}", *ports)
+        ports += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_ports(1)[0]}"]
+        head = [BIN / "ray", "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--disable-usage-stats"]
+        sizes = ["--num-cpus=0", "--object-store-memory=100000000"]
+        self._head = self._start([*head, *sizes, *ports, f"--temp-dir={self._scratch.name}"])
 
     def add_node(self, **variables):
-        self.nodes.append(self._start(f"--address={self.address}", "--num-cpus=1", **variables))
+        self.nodes.append(self._start([sys.executable, "-c", NODE, self.address, self._scratch.name], **variables))
         return self.nodes[-1]
 
     def kill_node(self, node):
@@ -200,13 +215,10 @@ class Cluster:
         with suppress(OSError):
             self._scratch.cleanup()
 
-    def _start(self, *arguments, **variables):
+    def _start(self, command, **variables):
         log = Path(self._scratch.name, f"{secrets.token_hex(4)}.log")
-        fixed = ["--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000", "--disable-usage-stats"]
-        fixed += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_ports(1)[0]}"]
         environment = {name: value for name, value in (self.environment | variables).items() if name != "RAY_ADDRESS"}
         with log.open("w") as sink:
-            command = [BIN / "ray", "start", *fixed, *arguments]
             process = subprocess.Popen(command, env=environment | {"PYTHONUNBUFFERED": "1"}, stdout=sink, stderr=sink)
         wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
