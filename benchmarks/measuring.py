@@ -1,6 +1,8 @@
 """Running a command while watching the peak memory of each process that it starts."""
 
 import json
+import os
+import select
 import subprocess
 import sys
 import time
@@ -25,9 +27,9 @@ def measure(*command: object, stop_when: Callable[[], bool] = lambda: False) -> 
     """The command prints one JSON object, or nothing. Once `stop_when` holds it gets a SIGTERM."""
     began, peaks, is_stopped = time.monotonic(), {}, False
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    ended = os.pidfd_open(process.pid)
     while True:
-        with suppress(psutil.TimeoutExpired):
-            code = process.wait(0.5)
+        if select.select([ended], [], [], 0.5)[0]:
             break
         with suppress(psutil.Error):
             for member in [process, *process.children(recursive=True)]:
@@ -37,7 +39,8 @@ def measure(*command: object, stop_when: Callable[[], bool] = lambda: False) -> 
                         peaks[member.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
         if not is_stopped and (is_stopped := stop_when()):
             process.terminate()
-    seconds = time.monotonic() - began
+    seconds, code = time.monotonic() - began, process.wait()
+    os.close(ended)
     if code and not is_stopped:
         raise RuntimeError(f"{command} exited with {code}")
     driver = peaks.pop(process.pid, 0)

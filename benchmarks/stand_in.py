@@ -1,5 +1,7 @@
 """`stand_in.py MODEL POOL LABELS WORKERS`: labelling with a network that only waits, as a host waits for its GPU."""
 
+from __future__ import annotations
+
 import json
 import sys
 import time

@@ -9,7 +9,7 @@ import numpy as np
 from ..storage.ahead import in_background, map_ahead
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError
-from ..storage.images import decode_image
+from ..storage.images import decode_pixels
 from ..storage.index import Sample
 from .tasks import Predictor, Task
 
@@ -61,10 +61,10 @@ def _chunks(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
 
 def _decode(sample: Sample) -> tuple[Sample, np.ndarray | BadImageError]:
     try:
-        image = decode_image(sample.parts["image"])
+        image = decode_pixels(sample.parts["image"])
     except BadImageError as error:
         return sample, error
-    return sample._replace(row=sample.row._replace(width=image.width, height=image.height)), np.asarray(image)
+    return sample._replace(row=sample.row._replace(width=image.shape[1], height=image.shape[0])), image
 
 
 def _by_size(decoded: Iterable[Decoded], predictor: Predictor) -> Iterator[list[Decoded]]:

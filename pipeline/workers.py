@@ -73,13 +73,16 @@ class Labeler:
         outcomes = predict_all(
             self.predictor, samples, lambda p, _: task.record(p, job.classes, self._config), self._worker.cpus
         )
+        reported_at = 0.0
         with write_labels_shard(output, number, job) as shard, self._turn:
             for sample, outcome in outcomes:
                 if isinstance(outcome, BadImageError):
                     shard.skipped[sample.row.name] = (str(outcome), sample.row.stamp)
                 else:
                     shard.add(sample, outcome)
-                self.on_progress(len(shard.rows) + len(shard.skipped))
+                if time.monotonic() - reported_at > 0.1:
+                    reported_at = time.monotonic()
+                    self.on_progress(len(shard.rows) + len(shard.skipped))
         return {name: reason for name, (reason, _) in shard.skipped.items()}
 
 

@@ -19,25 +19,31 @@ def record(prediction: Prediction, classes: Sequence[str], config: Config) -> Re
     percent = (prediction.confidence // (CONFIDENCE_STEPS // BINS)).astype(np.uint8)
     members = {"mask": encode_png(prediction.mask, PALETTE)}
     if config.confidence_scale:
-        size = [max(1, round(side * config.confidence_scale)) for side in percent.shape[::-1]]
-        members["confidence"] = encode_png(np.asarray(Image.fromarray(percent).resize(size, Image.Resampling.BOX)))
+        members["confidence"] = encode_png(_reduced(percent, config.confidence_scale))
 
     count = len(classes)
     histograms, sums = np.zeros((count, BINS), np.int64), np.zeros((2, count))
+    planes = [plane.ravel() for plane in (prediction.mask, percent, prediction.confidence, prediction.entropy)]
     for start in range(0, percent.size, _PIXELS_AT_ONCE):
-        ids, bins, *values = (
-            x.ravel()[start : start + _PIXELS_AT_ONCE] for x in (prediction.mask, percent, *prediction[1:])
-        )
+        ids, bins, *values = (plane[start : start + _PIXELS_AT_ONCE] for plane in planes)
         ids = ids.astype(np.intp)
         histograms += np.bincount(ids * BINS + bins, minlength=count * BINS).reshape(count, BINS)
         sums += [np.bincount(ids, weights, count) for weights in values]
 
-    present = np.flatnonzero(histograms.sum(1)).tolist()
-    by_class = [{"class_id": n, "class": classes[n]} | _statistics(histograms[n], sums[:, n]) for n in present]
-    return Record(members, _statistics(histograms.sum(0), sums.sum(1)), by_class)
+    pixels, (confidence, entropy) = histograms.sum(1).tolist(), sums.tolist()
+    by_class = [
+        {"class_id": n, "class": classes[n]} | _statistics(pixels[n], confidence[n], entropy[n], histograms[n])
+        for n in range(count)
+        if pixels[n]
+    ]
+    return Record(members, _statistics(percent.size, sum(confidence), sum(entropy), histograms.sum(0)), by_class)
 
 
-def _statistics(histogram: np.ndarray, sums: np.ndarray) -> dict[str, Any]:
-    pixels = int(histogram.sum())
-    confidence = (sums[0] / pixels + 0.5) / CONFIDENCE_STEPS  # half a step undoes the rounding down
-    return {"pixels": pixels, "confidence": confidence, "entropy": sums[1] / pixels, "histogram": histogram}
+def _reduced(plane: np.ndarray, scale: float) -> np.ndarray:
+    size = [max(1, round(side * scale)) for side in plane.shape[::-1]]
+    return plane if scale == 1 else np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BOX))
+
+
+def _statistics(pixels: int, confidence: float, entropy: float, histogram: np.ndarray) -> dict[str, Any]:
+    mean = (confidence / pixels + 0.5) / CONFIDENCE_STEPS  # half a step undoes the rounding down
+    return {"pixels": pixels, "confidence": mean, "entropy": entropy / pixels, "histogram": histogram}

@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -5,9 +6,11 @@ import cv2
 import numpy as np
 import pytest
 from builders import encoded, scene
+from hypothesis import given
+from hypothesis.extra.numpy import array_shapes, arrays
 from labelmill import jobs
 from labelmill.storage.errors import BadImageError
-from labelmill.storage.images import decode_image, read_header
+from labelmill.storage.images import decode_image, decode_pixels, encode_png, read_header
 from PIL import Image, ImageOps
 
 
@@ -67,4 +70,14 @@ def test_odd_images_match_an_independent_decoder(real_data, tmp_path):
         if path.name == "hopper_orientation_6.webp":  # OpenCV leaves it as stored, on its side
             theirs = np.rot90(theirs, -1)
         assert read_header(path.read_bytes())[1:3] == ours.shape[1::-1] == theirs.shape[1::-1], path.name
+        assert np.array_equal(decode_pixels(path.read_bytes()), ours), path.name
         assert np.abs(ours - theirs).mean() < 1.5, path.name
+
+
+@given(arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=40)))
+def test_pillow_and_opencv_read_our_pngs(plane):
+    palette = bytes(range(256)) * 3
+    assert np.array_equal(cv2.imdecode(np.frombuffer(encode_png(plane.T), np.uint8), cv2.IMREAD_UNCHANGED), plane.T)
+    read = Image.open(io.BytesIO(encode_png(plane, palette)))
+    assert np.array_equal(read, plane)
+    assert bytes(read.getpalette()) == palette
