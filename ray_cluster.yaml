@@ -59,16 +59,19 @@ setup_commands:
   - ~/venv/bin/pip install -q --require-hashes -r ~/dist/requirements.txt
   - ~/venv/bin/pip install -q --no-deps --force-reinstall ~/dist/labelmill-*.whl
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH' >> ~/.bashrc
+  # A training job that is stopped needs time to save, and many workers ask for the role's credentials at once.
+  - >-
+    echo 'export RAY_JOB_STOP_WAIT_TIME_S=300 AWS_METADATA_SERVICE_NUM_ATTEMPTS=5 AWS_METADATA_SERVICE_TIMEOUT=5'
+    > ~/ray.env
 head_setup_commands: []
 worker_setup_commands: []
 
-# The wait gives a training job that is stopped the time to save.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=300
+    ulimit -n 65536; . ~/ray.env;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=300 ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - ulimit -n 65536; . ~/ray.env; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,5 +1,6 @@
 """A pool of workers that take shards from a queue: Ray actors, or this process where one worker will do."""
 
+import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ U = TypeVar("U")
 TRIES = 3
 RAY_SECONDS = 15  # work that would take this long in one process repays starting Ray
 POLL_SECONDS = 0.5
+STUCK_SECONDS = 1800  # a GPU's worker that finishes no image for this long is ended
 CPUS_PER_NETWORK = 4  # more threads than this add little to one image, so a larger machine runs several networks
 MOST_REQUESTED = 8  # workers asked of an autoscaler, where the user named no number and it has no limit
 
@@ -68,7 +70,16 @@ class _Host:
         self._worker: Any = None
         self._images = 0
 
-    def start(self, make: Callable[[], Any], on_progress: Callable[[int], Any] | None = None) -> None:
+    def start(
+        self, make: Callable[[], Any], on_progress: Callable[[int], Any] | None = None, has_gpu: bool = False
+    ) -> None:
+        if has_gpu:
+            import torch
+
+            if not torch.cuda.is_available():  # or it would work on one CPU thread, at a GPU's price
+                raise UserError(
+                    f"The node {socket.gethostname()} has a GPU that torch cannot use. Check its NVIDIA driver."
+                )
         self._worker = make()
         if hasattr(self._worker, "on_progress"):
             self._worker.on_progress = on_progress or self.progress
@@ -95,6 +106,7 @@ class _Actor:
     handle: Any
     is_up: bool = False
     units: set[int] = field(default_factory=set)
+    moved: tuple[object, float] = (None, 0)  # its latest progress, and when that was first seen
 
 
 class _ActorPool(Generic[U]):
@@ -104,7 +116,7 @@ class _ActorPool(Generic[U]):
         self._actors: list[_Actor] = []
         self._calls: dict[Any, tuple[_Actor, int | None]] = {}  # None is the call that starts the worker
         self._deaths: Counter[int | None] = Counter()
-        self._working_at = time.monotonic()
+        self._working_at, self._on_gpus = time.monotonic(), False
 
     def run(self, bar: Bar, done: int) -> Iterator[tuple[U, Any]]:
         import ray
@@ -135,13 +147,14 @@ class _ActorPool(Generic[U]):
         if nodes.scratch and nodes.capacity(share) < (self._asked or 1):
             raise nodes.shortage(share, self._asked or 1, nodes.capacity(share))
         # An actor that cannot be placed yet is what makes an autoscaler add a node.
-        growth = min(MOST_REQUESTED, nodes.growth().get("GPU", 0)) if share.gpus else 0
+        growth = min(MOST_REQUESTED, nodes.growth.get("GPU", 0)) if share.gpus else 0
         wanted = self._asked or max(1, nodes.capacity(share), growth)
         busy = sum(bool(actor.units) for actor in self._actors)
         for _ in range(min(wanted, busy + len(self._queue)) - len(self._actors)):
+            self._on_gpus = bool(share.gpus)
             options: Any = {"num_cpus": share.cpus, "num_gpus": share.gpus, "max_concurrency": 3}
             self._actors.append(actor := _Actor(ray.remote(**options)(_Host).remote()))
-            self._calls[actor.handle.start.remote(work.make)] = (actor, None)
+            self._calls[actor.handle.start.remote(work.make, has_gpu=self._on_gpus)] = (actor, None)
         if busy or any(actor.is_up for actor in self._actors) or self._any_is_placed():
             self._working_at = time.monotonic()
         elif time.monotonic() - self._working_at > max(10, nodes.patience(work.wait_minutes)):
@@ -177,24 +190,27 @@ class _ActorPool(Generic[U]):
     def _collect(self, call: Any) -> Iterator[tuple[int, Any]]:
         """The call's unit, if that is now finished or given up."""
         import ray
-        from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+        from ray.exceptions import RayError, RayTaskError
 
         actor, number = self._calls.pop(call)
         actor.units.discard(-1 if number is None else number)
         try:
             result = ray.get(call)
-        except RayTaskError as error:
+        except RayError as error:
             self._nodes.check(self._work.files)  # which explains the failure better, if the node is the cause
-            raise (error.cause if isinstance(error.cause, UserError | OSError) else error) from None
-        except (RayActorError, OutOfMemoryError) as error:
+            cause = error.cause if isinstance(error, RayTaskError) else None
+            if isinstance(cause, UserError | OSError):
+                raise cause from None
+            # Anything else may be this process's or this GPU's own trouble, so it counts as a death.
+            last = f", last of {type(cause).__name__}: {cause}" if cause else ""
             if actor in self._actors:
                 ray.kill(actor.handle)
                 self._actors.remove(actor)
             self._deaths[number] += 1
             if number is None and self._deaths[None] >= TRIES * (len(self._actors) + 1):
-                raise UserError(f"Workers keep dying as they start, perhaps for lack of memory: {error}") from None
+                raise UserError(f"Workers keep dying as they start{last or ', perhaps for lack of memory'}.") from None
             if number is not None and self._deaths[number] >= TRIES:
-                yield number, SetAside(f"its worker died {TRIES} times")
+                yield number, SetAside(f"its worker died {TRIES} times{last}")
             elif number is not None:
                 self._queue.append(number)
         else:
@@ -205,10 +221,19 @@ class _ActorPool(Generic[U]):
                 yield number, result
 
     def _in_progress(self) -> int:
+        """The images done in the units that are under way."""
         import ray
         from ray.exceptions import RayError
 
-        with suppress(RayError):  # a death shows in the actor's own call
-            busy = [actor for actor in self._actors if actor.units and self._work.runs_network]
-            return sum(ray.get([actor.handle.progress.remote() for actor in busy], timeout=0.05))
-        return 0
+        busy = [actor for actor in self._actors if actor.units and self._work.runs_network]
+        calls, total = [actor.handle.progress.remote() for actor in busy], 0
+        answered = ray.wait(calls, num_returns=len(calls), timeout=0.05)[0] if calls else []
+        for actor, call in zip(busy, calls, strict=True):
+            with suppress(RayError):  # a death shows in the actor's own call
+                if call in answered:
+                    total += (images := ray.get(call))
+                    if (images, actor.units) != actor.moved[0]:
+                        actor.moved = ((images, set(actor.units)), time.monotonic())
+            if self._on_gpus and actor.moved[0] and time.monotonic() - actor.moved[1] > STUCK_SECONDS:
+                ray.kill(actor.handle)
+        return total

@@ -16,6 +16,7 @@ from .console import Result, progress
 SAMPLED_SHARDS = 8
 SAMPLED_IMAGES = 64
 FILES_PER_SHARD = 4  # a tar, two tables and a piece of the index
+OTHER_REQUESTS = 3  # for a shard: the pool's piece of index is read, and its own is cleared and read
 UPLOAD_PART = 16 << 20
 
 
@@ -50,7 +51,7 @@ def estimate(work: Work[Todo], pool: Pool, workers: int | None) -> Result:
         "hours": images * seconds_each / 3600 / workers,
         "read_bytes": round(images / len(rows) * sum(span.size for own in spans for span in own)),
         "write_bytes": round(images * bytes_each),
-        "requests": round(reads) + uploads + 2 * len(work.units),  # and each shard's two pieces of index are read
+        "requests": round(reads) + uploads + OTHER_REQUESTS * len(work.units),
     }
 
 

@@ -1,8 +1,9 @@
 """`labelmill export`."""
 
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise, starmap
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -54,16 +55,15 @@ def export(
     markers = [scratch / f"{piece}.jsonl" for piece in range(len(dataset.pieces))]
     with claimed(folder if suffix else scratch) as claim:
         found = _export_pieces(dataset, exporter, markers, workers, claim)
-        try:
-            if not suffix:
-                description = "Model-labelled with Labelmill" if job else "Exported by Labelmill"
-                with target.writing() as path, path.open("w") as sink:
-                    sink.writelines(coco_document(dataset, markers, description))
-                    sink.flush()
-                    _require_new(target, path)
-        finally:
-            list(map_ahead(Location.delete, markers, scratch.threads))
+        is_new = True
+        if not suffix:
+            description = "Model-labelled with Labelmill" if job else "Exported by Labelmill"
+            pieces = (text.encode() for text in coco_document(dataset, markers, description))
+            is_new = _write_new(target, pieces)
+        list(map_ahead(Location.delete, markers, scratch.threads))
     scratch.remove_if_empty()
+    if not is_new:
+        raise _taken(target)
     result = {"location": target.url, "format": form, "images": len(dataset), "resumed_from": found}
     return result | timing(began, len(dataset) - found)
 
@@ -126,12 +126,21 @@ def _export_onnx(model: ModelFile, target: Location) -> Result:
         from ..pipeline.segmentation.onnx_model import onnx_model
     except ModuleNotFoundError as error:
         raise UserError(f"ONNX export needs {error.name}. Install the extra `onnx`: pip install '.[onnx]'.") from error
-    with target.writing() as path:
-        path.write_bytes(onnx_model(model))
-        _require_new(target, path)
+    if not _write_new(target, [onnx_model(model)]):
+        raise _taken(target)
     return {"location": target.url, "format": "onnx", "model": model.location.url}
 
 
-def _require_new(target: Location, written: Path) -> None:
-    if target.is_file() and file_digest(target) != file_digest(Location(str(written))):
-        raise UserError(f"{target} exists with other contents, and is never overwritten. Name a new file.")
+def _write_new(target: Location, pieces: Iterable[bytes]) -> bool:
+    """Returns False, and changes nothing, if the file exists with other contents."""
+    with suppress(FileExistsError), target.writing() as path:
+        with path.open("wb") as sink:
+            sink.writelines(pieces)
+        if target.is_file() and file_digest(target) != file_digest(Location(str(path))):
+            raise FileExistsError
+        return True
+    return False
+
+
+def _taken(target: Location) -> UserError:
+    return UserError(f"{target} exists with other contents, and is never overwritten. Name a new file.")

@@ -1,10 +1,14 @@
 """What a cluster has room for, and whether its nodes can do this job."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 from ..storage.errors import UserError, listed
 from ..storage.location import Location
@@ -12,6 +16,8 @@ from .console import note
 
 FIXED_WAIT_MINUTES = 1
 AUTOSCALING_WAIT_MINUTES = 30  # a new node may have to install its packages
+SETTLE_SECONDS = 3  # for free resources to be granted, and for those of workers that have just ended
+CHECK_SECONDS = 300  # longer than a node keeps trying a store
 
 
 class Share(NamedTuple):
@@ -40,16 +46,22 @@ class Nodes:
 
         return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
+    @cached_property
     def growth(self) -> dict[str, int]:
-        """The most of each resource that the autoscaler may provide. Empty for a fixed cluster."""
-        from ray._private.state import state
-
-        return {} if self.scratch else state.get_max_resources_from_cluster_config() or {}
+        """The most CPUs and GPUs that the autoscaler may add, by the file that `ray up` leaves on the head."""
+        file = Path.home() / "ray_bootstrap_config.yaml"
+        config = yaml.safe_load(file.read_text()) if file.is_file() and not self.scratch else None
+        kinds = (config or {}).get("available_node_types", {}).values()
+        most = {
+            name: sum(k.get("max_workers", 0) * k.get("resources", {}).get(name, 0) for k in kinds)
+            for name in ("CPU", "GPU")
+        }
+        return {name: int(count) for name, count in most.items() if count}
 
     def share(self, workers: int | None, device: str | None, most_cpus: int) -> Share:
         """A GPU where there are or will be any. Otherwise as many CPUs as lets `workers` fit, or `most_cpus`."""
         totals = self.totals().values()
-        if device == "gpu" or (device is None and any(node.get("GPU") for node in (*totals, self.growth()))):
+        if device == "gpu" or (device is None and any(node.get("GPU") for node in (*totals, self.growth))):
             return Share(1, 1)
         largest = int(max((node.get("CPU", 0) for node in totals), default=0))
         shares = (Share(cpus, 0) for cpus in range(largest if workers else min(largest, most_cpus), 1, -1))
@@ -58,35 +70,48 @@ class Nodes:
     def capacity(self, share: Share) -> int:
         return sum(map(share.fits, self.totals().values()))
 
-    def room(self, share: Share) -> int:
-        """How many more such workers could start now."""
-        from ray._private.state import available_resources_per_node
+    @contextmanager
+    def demand(self, share: Share, workers: int) -> Iterator[Callable[[], int]]:
+        """Reserve room for workers. Yields a count of those that have it; the others make an autoscaler add nodes.
 
-        alive = self.totals()
-        return sum(share.fits(free) for node, free in available_resources_per_node().items() if node in alive)
+        Unlike `request_resources`, placement groups end with a driver that is killed, and so does the bill.
+        """
+        import ray
+        from ray.util import placement_group, remove_placement_group
 
-    def request(self, share: Share, workers: int) -> None:
-        """Ask the autoscaler, if there is one, to keep room for this many workers."""
-        if self.growth():
-            from ray.autoscaler.sdk import request_resources
-
-            request_resources(bundles=[{"CPU": share.cpus, "GPU": share.gpus}] * workers)
+        bundle = {name: float(count) for name, count in (("CPU", share.cpus), ("GPU", share.gpus)) if count}
+        groups = [placement_group([bundle]) for _ in range(workers)]
+        try:
+            yield lambda: sum(ray.util.placement_group_table(group).get("state") == "CREATED" for group in groups)
+        finally:
+            for group in groups:
+                remove_placement_group(group)
 
     def patience(self, wait_minutes: float | None) -> float:
-        default = AUTOSCALING_WAIT_MINUTES if self.growth() else FIXED_WAIT_MINUTES
-        return 60 * (default if wait_minutes is None else wait_minutes)
+        """In seconds. A cluster without any workers is taken for one that autoscales, as KubeRay's does."""
+        grows = self.growth or not self.capacity(Share(1, 0))
+        return 60 * (
+            (AUTOSCALING_WAIT_MINUTES if grows else FIXED_WAIT_MINUTES) if wait_minutes is None else wait_minutes
+        )
 
-    def wait_for(self, share: Share, workers: int, wait_minutes: float | None, on_poll: Callable[[], None]) -> None:
-        began, has_said = time.monotonic(), False
-        while (room := self.room(share)) < workers:
-            waited = time.monotonic() - began
-            if waited > self.patience(wait_minutes) or (self.scratch and self.capacity(share) < workers):
-                raise self.shortage(share, workers, room)
-            if waited > 5 and not has_said:
-                has_said = True
-                note(f"Waiting for room for {workers} workers with {share} each; there is room for {room}.")
-            on_poll()
-            time.sleep(0.2)
+    def wait_for(
+        self, share: Share, least: int, most: int, wait_minutes: float | None, on_poll: Callable[[], None]
+    ) -> int:
+        """How many workers there is room for, once that is at least `least`."""
+        began, patience, has_said = time.monotonic(), max(SETTLE_SECONDS, self.patience(wait_minutes)), False
+        with self.demand(share, most) as placed:
+            while (room := placed()) < most:
+                waited = time.monotonic() - began
+                if room >= least and waited > SETTLE_SECONDS:
+                    break
+                if waited > patience or (self.scratch and self.capacity(share) < least):
+                    raise self.shortage(share, least, room)
+                if waited > 5 and not has_said:
+                    has_said = True
+                    note(f"Waiting for room for {least} workers with {share} each; there is room for {room}.")
+                on_poll()
+                time.sleep(0.1)
+        return room
 
     def shortage(self, share: Share, workers: int, room: int) -> UserError:
         place = "this machine" if self.scratch else "the cluster"
@@ -104,17 +129,20 @@ class Nodes:
         if self.scratch or not new:
             return
         probe, urls = _probe(), [file.url for file in files]
-        task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(probe)
+        task: Any = ray.remote(num_cpus=0, max_retries=2, max_calls=1)(probe)
         calls = {node: task.options(label_selector={"ray.io/node-id": node}).remote(urls) for node in new}
-        ours, _ = probe([])
+        deadline, (ours, _) = time.monotonic() + CHECK_SECONDS, probe([])
         for node, call in calls.items():
-            while node in self.totals() and not ray.wait([call], timeout=0.5)[0]:
+            name = f"Node {next(n['NodeManagerAddress'] for n in ray.nodes() if n['NodeID'] == node)} ({node[:8]})"
+            while node in self.totals() and not ray.wait([call], timeout=0.5)[0] and time.monotonic() < deadline:
                 pass
             try:
-                theirs, unseen = ray.get(call, timeout=0)
-            except RayError:  # the node has just died
-                continue
-            name = f"Node {next(n['NodeManagerAddress'] for n in ray.nodes() if n['NodeID'] == node)} ({node[:8]})"
+                theirs, unseen = ray.get(call, timeout=1)
+            except RayError as error:
+                if node not in self.totals():  # it has just died
+                    continue
+                cause = "no answer" if isinstance(error, TimeoutError) else str(error).strip().splitlines()[-1]
+                raise UserError(f"{name} failed its start-up check ({cause}). Mend or remove it.") from None
             if theirs != ours:
                 raise UserError(f"{name} has {theirs}, and this one has {ours}. Install the same on every node.")
             if unseen:

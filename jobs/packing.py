@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ..storage.claims import Claim, claimed
 from ..storage.dataset import Dataset, Manifest
-from ..storage.errors import MAX_BAD, UserError, check_bad_share, unknown
+from ..storage.errors import MAX_BAD, UserError, check_bad_share, listed, unknown
 from ..storage.generations import Generation
 from ..storage.labels import LabelsRecord
 from ..storage.location import Location, Where
@@ -99,10 +99,11 @@ def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> i
         lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of, seconds_each
     )
     with progress("Packing", source.count, source.count - todo, claim) as bar:
-        for shard, outcome in run_units(work, workers, bar, source.count - todo):
-            if isinstance(outcome, SetAside):
-                name = generation.plan_of(shard).entries[0].name
-                raise UserError(f"The shard that starts at {name} failed: {outcome.reason}.")
+        outcomes = run_units(work, workers, bar, source.count - todo)
+        set_aside = [(shard, outcome) for shard, outcome in outcomes if isinstance(outcome, SetAside)]
+    if set_aside:
+        named = (f"the one from {generation.plan_of(s).entries[0].name} on ({why.reason})" for s, why in set_aside)
+        raise UserError(f"{len(set_aside)} shards failed: {listed(named)}. Mend the cause and run the command again.")
     return todo
 
 

@@ -5,6 +5,7 @@ import tempfile
 import time
 import uuid
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
@@ -63,29 +64,23 @@ def train_on(nodes: Nodes, plan: Plan, workers: int | None, files: list[Location
     """Start on all the workers asked for. After a loss go on with those that are left, and grow back when possible."""
     config = plan.config
     share, groups = nodes.share(workers or 1, config.device, 1), config.batch // config.group
-    wanted = workers or (min(groups, max(1, nodes.capacity(share), nodes.growth().get("GPU", 0))) if share.gpus else 1)
+    wanted = workers or (min(groups, max(1, nodes.capacity(share), nodes.growth.get("GPU", 0))) if share.gpus else 1)
     needed, failures, saved = workers or 1, 0, -1
-    nodes.request(share, wanted)
-    try:
-        while not watcher.is_stopping:
-            nodes.wait_for(share, needed, config.wait_minutes, watcher.poll)
-            nodes.check(files)
-            count = max(needed, min(wanted, nodes.room(share)))
-            failure = _Attempt(nodes, plan, count, share).watch(watcher, may_grow=count < wanted)
-            step, needed = (RunState.find(plan.run) or RunState()).step, 1
-            if failure is None and step == config.steps:
-                return
-            failures, saved = (failure is not None) + (failures if step == saved else 0), step
-            if failure is not None:
-                reason = _cause(failure)
-                if failures >= MOST_FAILURES:
-                    raise UserError(
-                        f"Training failed {failures} times without getting past step {step}: {reason}"
-                    ) from failure
-                warn(f"Training goes back to step {step}, after this failure: {reason}")
-            time.sleep(2)  # for the old workers' resources to show as free
-    finally:
-        nodes.request(share, 0)
+    while not watcher.is_stopping:
+        count = nodes.wait_for(share, needed, wanted, config.wait_minutes, watcher.poll)
+        nodes.check(files)
+        failure = _Attempt(nodes, plan, count, share).watch(watcher, missing=wanted - count)
+        step, needed = (RunState.find(plan.run) or RunState()).step, 1
+        if failure is None and step == config.steps:
+            return
+        failures, saved = (failure is not None) + (failures if step == saved else 0), step
+        if failure is not None:
+            reason = _cause(failure)
+            if failures >= MOST_FAILURES:
+                raise UserError(
+                    f"Training failed {failures} times without getting past step {step}: {reason}"
+                ) from failure
+            warn(f"Training goes back to step {step}, after this failure: {reason}")
 
 
 def _cause(failure: BaseException) -> str:
@@ -124,25 +119,22 @@ class _Attempt:
             ),
         )
 
-    def watch(self, watcher: Watcher, may_grow: bool) -> BaseException | None:
+    def watch(self, watcher: Watcher, missing: int) -> BaseException | None:
+        """Pass events on until the workers end. Stop them early once there is room for some of the `missing` ones."""
         Thread(target=self._fit, daemon=True).start()
-        began, grows, is_last = time.monotonic(), False, False
-        try:
+        began, placed, grows, is_last = time.monotonic(), None, False, False
+        with ExitStack() as stack:
+            stack.callback(ray.kill, self._mailbox)  # which ends rank 0 at its next step, if we are leaving early
             while not is_last:
                 time.sleep(0.1)
                 is_last = self._finished.done()
-                if (
-                    may_grow
-                    and not grows
-                    and time.monotonic() - began > REGROW_SECONDS
-                    and self._nodes.room(self._share)
-                ):
+                if placed and not grows and time.monotonic() - began > REGROW_SECONDS and placed():
                     grows = True
                     note("The cluster has grown. Saving, to go on with more workers.")
                 for event in ray.get(self._mailbox.collect.remote(grows or watcher.is_stopping)):
                     watcher.show(Event(*event))
-        finally:
-            ray.kill(self._mailbox)  # which ends rank 0 at its next step, if we are leaving early
+                    if missing and not placed:  # not before, or it would compete with the workers themselves
+                        placed = stack.enter_context(self._nodes.demand(self._share, missing))
         return self._finished.exception()
 
     def _fit(self) -> None:

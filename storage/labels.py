@@ -85,6 +85,7 @@ class LabelsShard:
 @contextmanager
 def write_labels_shard(root: Location, number: int, job: LabelsRecord) -> Iterator[LabelsShard]:
     """Outputs first, and the marker last."""
+    (root / index_file(number)).delete()  # an earlier try may have got that far, with its rows in another order
     with write_shard(root, shard_file(number)) as tar:
         shard = LabelsShard(number, tar)
         yield shard

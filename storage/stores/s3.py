@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import boto3
 import obstore.store
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as BotoConnectionError
 from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError
 
 from .store import Listed, TransientError, patiently
@@ -31,7 +32,9 @@ class S3Store:
             client = session.client("s3", endpoint_url=settings.get("endpoint_url") if profile else None)
             self._credentials = session.get_credentials()
             is_aws = re.fullmatch(r"https://s3([.-][\w-]+)?\.amazonaws\.com", client.meta.endpoint_url)
-            region = _bucket_region(client, bucket) if is_aws and self._credentials else None
+            region = (
+                patiently(self._url, lambda: _bucket_region(client, bucket)) if is_aws and self._credentials else None
+            )
         except BotoCoreError as error:
             raise OSError(f"Cannot open {self._url}: {error}") from None
         options: Any = {"allow_http": True, "read_timeout": READ_TIMEOUT, "timeout": timedelta(hours=1)}
@@ -143,4 +146,6 @@ def _bucket_region(client: Any, bucket: str) -> str | None:
         reply = client.head_bucket(Bucket=bucket)
     except ClientError as refusal:
         reply = refusal.response
+    except (BotoConnectionError, HTTPClientError):
+        raise TransientError(f"s3://{bucket} has not answered") from None
     return reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")

@@ -97,6 +97,14 @@ def test_pycocotools_reads_the_same_masks(labels, tmp_path):
         jobs.export(labels, tmp_path / "labels.json", format="coco", threshold=0.9)
 
 
+def test_a_coco_export_keeps_its_work_when_the_last_write_fails(labels, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("labelmill.jobs.exporting.coco_document", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            jobs.export(labels, tmp_path, format="coco")
+    assert jobs.export(labels, tmp_path, format="coco")["resumed_from"] == 17
+
+
 def test_cityscapes_submission_ids(labels, tmp_path):
     put(tmp_path / "images/a.png", np.zeros((1, 20, 3), np.uint8))
     put(tmp_path / "masks/a.png", np.uint8([[*range(19), 255]]))

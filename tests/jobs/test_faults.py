@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 import uuid
 from contextlib import closing
@@ -357,6 +358,32 @@ def test_the_start_up_check_names_what_is_missing(job, world):
         assert message in job.finish(2).log
         world.cluster.kill_node(node)
     assert not job.files("checkpoints")
+
+
+def test_jobs_ask_an_autoscaler_for_nodes_and_the_demand_dies_with_them(job, world):
+    def pending():
+        script = "import json, ray; ray.init(); print(json.dumps(list(ray.util.placement_group_table().values())))"
+        output = subprocess.check_output([sys.executable, "-c", script], env=world.cluster.environment, text=True)
+        return [group["bundles"]["0"] for group in json.loads(output.splitlines()[-1]) if group["state"] == "PENDING"]
+
+    for node in list(world.cluster.nodes):
+        world.cluster.kill_node(node)
+    launched = Path(world.cluster.environment["HOME"], "ray_bootstrap_config.yaml")
+    launched.write_text((ROOT / "ray_cluster.yaml").read_text())
+    try:
+        driver = job.train()
+        servers.wait_until(lambda: pending() == [{"CPU": 1, "GPU": 1}] * 2)
+        driver.kill()
+        driver.wait()
+        servers.wait_until(lambda: not pending())
+        job.train(2, "--set=device=cpu")
+        servers.wait_until(lambda: pending() == [{"CPU": 1}] * 2)
+        world.cluster.add_node()
+        world.cluster.add_node()
+        job.finish()
+    finally:
+        launched.write_text("{}")
+    job.assert_trained()
 
 
 def test_only_the_driver_needs_the_hub(job, world, pretrained):
