@@ -85,10 +85,11 @@ def train(size: int, pool: str) -> None:
     second = measure(*command)
     files = [run / "metrics/train" / file.name for file in (run / "metrics/train").files()]
     step = np.median(pa.concat_tables(map(read_table, files))["seconds"].to_numpy())
+    driver, worker = max(first.driver_mb, second.driver_mb), max(first.worker_mb, second.worker_mb)
     print(
-        f"train on {size:,}: {1000 * step / 16:.2f} ms an image; first step done {started:.2f} s after the workers were "
-        f"up, and {second.result['start_seconds']:.2f} s on resuming; driver {max(first.driver_mb, second.driver_mb):.0f} MB, "
-        f"worker {max(first.worker_mb, second.worker_mb):.0f} MB",
+        f"train on {size:,}: {1000 * step / 16:.2f} ms an image; first step done {started:.2f} s after the workers "
+        f"were up, and {second.result['start_seconds']:.2f} s on resuming; "
+        f"driver {driver:.0f} MB, worker {worker:.0f} MB",
         flush=True,
     )
 

@@ -231,7 +231,8 @@ class _ActorPool(Generic[U]):
         for actor, call in zip(busy, calls, strict=True):
             with suppress(RayError):  # a death shows in the actor's own call
                 if call in answered:
-                    total += (images := ray.get(call))
+                    images: Any = ray.get(call)
+                    total += images
                     if (images, actor.units) != actor.moved[0]:
                         actor.moved = ((images, set(actor.units)), time.monotonic())
             if self._on_gpus and actor.moved[0] and time.monotonic() - actor.moved[1] > STUCK_SECONDS:

@@ -128,7 +128,7 @@ def decode_plane(data: bytes) -> Image.Image:
 
 
 def encode_png(plane: np.ndarray, palette: bytes | None = None) -> bytes:
-    """uint8 (H, W) as a grey or palette PNG. On masks this is 15 times as fast as Pillow's lowest level, and smaller."""
+    """uint8 (H, W) as a grey or palette PNG. On masks this is 15 times as fast as Pillow, and no larger."""
     height, width = plane.shape
     rows = np.empty((height, 1 + width), np.uint8)
     rows[:, 0], rows[0, 1:] = 2, plane[0]  # filter 2: each row less the one above, which leaves mostly zeros
