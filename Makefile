@@ -2,7 +2,7 @@ PYTHON ?= python3
 UV_VERSION = 0.14.0
 BIN = .venv/bin
 
-.PHONY: install demo weights test test-slow test-gpu lint dist bench
+.PHONY: install demo weights test test-slow test-gpu lint dist bench bench-gpu bench-scale
 
 install: .venv/installed
 
@@ -20,7 +20,21 @@ dist: install
 	$(BIN)/uv build --quiet --wheel
 	$(BIN)/uv export --quiet --locked --no-dev --no-emit-project --output-file dist/requirements.txt
 
-bench: install
+# PEER is your checkout of github.com/LiheYoung/UniMatch-V2.
+VERSUS = $(BIN)/python benchmarks/versus_peer.py --peer $(or $(PEER),$(error give PEER=DIR))
+
+bench: install weights
+	$(VERSUS)
+	$(VERSUS) --pictures mixed --classes 150 --crop 224 --steps 2 --repeats 2 train label
+	$(VERSUS) --encoder dinov2-base --crop 224 --images 2 --repeats 2 train label
+	$(VERSUS) --pictures cityscapes --classes 19 --crop 798 load
+	$(VERSUS) --pictures cityscapes --classes 19 --crop 798 --repeats 2 --skip shipped train
+
+bench-gpu: test-gpu
+	$(VERSUS) --compile --batch 4 --steps 30 --images 500 train label
+	$(VERSUS) --compile --batch 4 --steps 30 --images 500 --encoder dinov2-base train label
+
+bench-scale: install
 	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/hundred_million.py

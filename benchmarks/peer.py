@@ -83,14 +83,13 @@ def train(peer: Path, job: dict[str, Any]) -> dict[str, float]:
 def label(peer: Path, job: dict[str, Any]) -> dict[str, float]:
     """It has no labelling command. This is its validation set and network, with a mask and a confidence map saved."""
     from dataset.semi import SemiDataset
-    from model.semseg.dpt import DPT
-
     from labelmill.models.catalog import ENCODERS
+    from model.semseg.dpt import DPT
 
     size = ENCODERS[job["encoder"]]
     network = DPT(job["encoder"].partition("-")[2], job["classes"], size.features, list(size.channels)).cuda().eval()
     images, ends = SemiDataset("coco", ".", "val"), []
-    for number in range(job["images"] + 1):
+    for number in [0, *range(job["images"])]:  # the first is a warm-up
         image = images[number][0][None].cuda()
         with torch.no_grad():
             fitted = [14 * int(side / 14 + 0.5) for side in image.shape[2:]]
@@ -124,4 +123,6 @@ if __name__ == "__main__":
     sys.path.insert(0, checkout)
     patch(variant)
     result = {"train": train, "label": label, "load": load}[work](Path(checkout), json.loads(settings))
+    if HAS_GPU:
+        result["GPU MB"] = torch.cuda.max_memory_allocated() / 2**20
     print(json.dumps(result), flush=True)

@@ -1,5 +1,6 @@
 """The `labelmill` command. Each command parses its arguments and calls the function of the same name."""
 
+import gc
 import json
 import signal
 import sys
@@ -180,4 +181,5 @@ def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job lets go of its output
     sys.stdout.reconfigure(errors="replace")  # type: ignore
+    gc.set_threshold(50_000)  # the default spends a tenth of `pack` looking for cycles among tuples
     app(prog_name="labelmill")

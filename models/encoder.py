@@ -2,14 +2,16 @@
 
 import math
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import timm
 import torch
 from safetensors.torch import load_file
 from timm.models import VisionTransformer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from .attention import Attention
 from .catalog import PATCH, Architecture
 
 
@@ -22,6 +24,9 @@ class Encoder(nn.Module):
             vit = timm.create_model(architecture.timm_name, weight_init="skip", **(architecture.changes or {}))
         self.vit = cast(VisionTransformer, vit.to_empty(device=torch.get_default_device()))
         self.architecture = architecture
+        self.recomputes = False  # keep only each block's input, and run the block again for the gradient
+        for block in self.vit.blocks:
+            block.attn = Attention(cast(Any, block.attn))
 
     def initialise(self, pretrained: Path | str | None = None) -> None:
         if pretrained:
@@ -40,7 +45,8 @@ class Encoder(nn.Module):
         tokens = torch.cat([(class_token + positions[:, :1]).expand(len(images), -1, -1), tokens], dim=1)
         taps = []
         for number, block in enumerate(vit.blocks):
-            tokens = block(tokens)
+            recomputes = self.recomputes and tokens.requires_grad
+            tokens = cast(Tensor, checkpoint(block, tokens, use_reentrant=False) if recomputes else block(tokens))
             if number in self.architecture.taps:
                 taps.append(vit.norm(tokens[:, 1:]).unflatten(1, grid).permute(0, 3, 1, 2))
         return taps

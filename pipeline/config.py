@@ -86,11 +86,21 @@ class Config(BaseModel):
     wait_minutes: float | None = _key(
         None, "How long to wait for a cluster's resources. Auto: 1, or 30 if it autoscales", _ALL, True, ge=0
     )
-    precision: Literal["fp32", "bf16"] | None = _key(None, "Auto: `bf16` where the hardware has it", _ALL, True)
-    compile: bool | None = _key(None, "Compile the encoder's blocks. Auto: on GPUs, from 1,000 steps", "train", True)
+    precision: Literal["fp32", "bf16", "fp16"] | None = _key(
+        None,
+        "Auto: `bf16` where the hardware has it; else scaled `fp16` on a GPU, `fp32` on a CPU",
+        _ALL,
+        True,
+    )
+    compile: bool | None = _key(
+        None, "Compile the encoder's blocks and the loss. Auto: on GPUs, from 1,000 steps", "train", True
+    )
+    recompute: bool = _key(
+        False, "Activation checkpointing: less memory, for one more pass of the encoder", "train", True
+    )
     micro_batch: int | None = _key(
         None,
-        "The most images in one pass of the network; halved when memory runs out. Auto: 8 on a GPU; on a CPU, 2 crops",
+        "The most images in one pass of the network; halved when memory runs out. Auto: 8 on a GPU; on a CPU, by their size",
         _ALL,
         True,
         gt=0,

@@ -1,10 +1,13 @@
 """A worker's device and its place among the others. The device chooses kernels and settings, never the logic."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
@@ -12,11 +15,12 @@ from torch import distributed as dist
 from ..storage.errors import UserError
 
 T = TypeVar("T")
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 GPU_MICRO_BATCH = 8
-CPU_MICRO_BATCH = 2
+CPU_BATCH_PIXELS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,42 @@ class Worker:
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return asked or ("bf16" if has_bf16 else "fp32")
+        return asked or ("bf16" if has_bf16 else "fp16" if self.is_gpu else "fp32")
 
-    def micro_batch(self, asked: int | None) -> int:
-        return asked or (GPU_MICRO_BATCH if self.is_gpu else CPU_MICRO_BATCH)
+    def micro_batch(self, asked: int | None, crop: int) -> int:
+        """One large crop keeps a CPU as busy as several do, in less memory."""
+        return asked or (GPU_MICRO_BATCH if self.is_gpu else max(1, CPU_BATCH_PIXELS // crop**2))
 
     def autocast(self, precision: Precision) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=precision == "bf16")
+        return torch.autocast(
+            self.device.type, None if precision == "fp32" else DTYPES[precision], enabled=precision != "fp32"
+        )
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        """Copy to the device without waiting for it."""
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.is_gpu else tensor
+    def upload(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        """The arrays, stacked on the device. A GPU copies them from pinned memory while it does its earlier work."""
+        kind = torch.from_numpy(np.empty(0, arrays[0].dtype)).dtype
+        staged = torch.empty(len(arrays), *arrays[0].shape, dtype=kind, pin_memory=self.is_gpu)
+        np.stack(arrays, out=staged.numpy())
+        if not self.is_gpu:
+            return staged
+        computing, copying = torch.cuda.current_stream(self.device), _copy_stream(self.device)
+        with torch.cuda.stream(copying):
+            tensor = staged.to(self.device, non_blocking=True)
+        computing.wait_stream(copying)
+        tensor.record_stream(computing)
+        return tensor
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Start copying to the host. The function that is returned waits for that, and for no later work."""
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        done = torch.cuda.current_stream(self.device).record_event() if self.is_gpu else None
+
+        def wait() -> list[np.ndarray]:
+            if done is not None:
+                done.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over all workers, in place."""
@@ -73,3 +102,8 @@ class Worker:
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..storage.ahead import in_background, map_ahead
+from ..storage.ahead import held_back, in_background, map_ahead
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError
 from ..storage.images import decode_pixels
@@ -35,8 +35,10 @@ def predict_all(
                     yield sample, image
 
     def predicted() -> Iterator[list[tuple[Sample, Any]]]:
-        for batch in _by_size(images(), predictor):
-            outcomes = list(zip((sample for sample, _ in batch), predictor([image for _, image in batch]), strict=True))
+        # One batch is held back, so that a GPU has the next to work on while this one's results are collected.
+        started = ((batch, predictor([image for _, image in batch])) for batch in _by_size(images(), predictor))
+        for batch, predictions in held_back(started, 1):
+            outcomes = list(zip((sample for sample, _ in batch), predictions, strict=True))
             each = max(1, CHUNK_PIXELS // batch[0][1][..., 0].size)
             yield from (outcomes[start : start + each] for start in range(0, len(outcomes), each))
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .config import Fitted
 from .hardware import Precision, Worker
 from .loader import Batch
+from .loss_scale import LossScale
 from .methods import load_method
 from .methods.method import Step, Term
 
@@ -30,8 +31,10 @@ class Learner:
         """`network` has an `encoder` and a `head`. Every worker starts from rank 0's weights."""
         self.config, self.worker = config, worker
         self.precision: Precision = precision
+        self._compiled, self._scale = compiled, LossScale(worker.device, precision == "fp16")
         self.student: Any = network.to(worker.device, memory_format=torch.channels_last)
         self.student.encoder.requires_grad_(not config.freeze_encoder)
+        self.student.encoder.recomputes = config.recompute
         self._trained = {name: p for name, p in self.student.named_parameters() if p.requires_grad}
         self._student_flat = _flatten(list(self._trained.values()))
         self._parallel: nn.Module = self.student
@@ -58,21 +61,23 @@ class Learner:
     def step(self, number: int, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch. Returns each metric's numerator and denominator, still on the device."""
         config = self.config
-        step = Step(config, batch, self.teacher, self.worker)
+        step = Step(config, batch, self.teacher, self.worker, self._compiled)
         with self.worker.autocast(self.precision):
             terms = load_method(config.method if config.uses_pool(number) else "supervised")(step)
         self._backward(step, terms)
 
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained.values()])
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained.values()]) / self._scale.factor
         is_finite = norm.isfinite()
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * lr_factor(number, config.steps)
         self.optimizer.found_inf = (~is_finite).float()  # the fused kernel then changes nothing
+        self.optimizer.grad_scale = self._scale.factor if self.precision == "fp16" else None
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._teacher_flat.lerp_(self._student_flat, is_finite * (1 - ema_decay(number, config.ema)))
 
-        step.record("gradient_norm", norm, torch.ones_like(norm))
+        overflowed = self._scale.update(is_finite)  # which is routine in fp16, and is logged as a norm of zero
+        step.record("gradient_norm", torch.where(overflowed, 0, norm), torch.ones_like(norm))
         return {name: torch.stack([part.detach().float() for part in parts]) for name, parts in step.ratios.items()}
 
     def _backward(self, step: Step, terms: Sequence[Term]) -> None:
@@ -92,7 +97,7 @@ class Learner:
                 with self.worker.autocast(self.precision):
                     # Times the number of workers, because DDP and the log both average over them.
                     mean = terms[number].total(self._parallel, rows) * workers / divisors[number]
-                (terms[number].weight * mean).backward()
+                (terms[number].weight * self._scale.factor * mean).backward()
             means[number] += mean.detach()
         one = means.new_ones(())
         step.record("loss", torch.stack([t.weight * mean for t, mean in zip(terms, means, strict=True)]).sum(), one)
@@ -101,6 +106,7 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"student.{name}": tensor for name, tensor in self.student.state_dict().items()}
+        tensors["loss_scale"] = self._scale.state
         for name, parameter in self._trained.items():
             tensors[f"teacher.{name}"] = self.teacher.get_parameter(name)
             tensors |= {f"{slot}.{name}": tensor for slot, tensor in self.optimizer.state[parameter].items()}
@@ -108,6 +114,8 @@ class Learner:
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        if bool(tensors["loss_scale"][0] > 1) == (self.precision == "fp16"):  # unless the precision has changed
+            self._scale.state.copy_(tensors["loss_scale"])
         self.student.load_state_dict({name: tensors[f"student.{name}"] for name in self.student.state_dict()})
         for name, parameter in self._trained.items():
             self.teacher.get_parameter(name).copy_(tensors[f"teacher.{name}"])

@@ -7,7 +7,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..storage.ahead import REMOTE_THREADS, held_back
@@ -135,6 +134,6 @@ class Loader:
 
     def _stack(self, samples: list[Drawn]) -> dict[str, Tensor]:
         return {
-            key: self._worker.upload(torch.from_numpy(np.stack([drawn.view[key] for drawn in samples])))
+            key: self._worker.upload([drawn.view[key] for drawn in samples])
             for key in (samples[0].view if samples else ())
         }

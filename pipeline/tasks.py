@@ -1,6 +1,6 @@
 """The task seam: what a sample and a prediction are, and how they are scored and stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,7 +22,7 @@ class Predictor(Protocol):
         """How many images of this size it likes to get at once."""
         ...
 
-    def __call__(self, images: Sequence[np.ndarray]) -> Sequence[Any]: ...
+    def __call__(self, images: Sequence[np.ndarray]) -> Iterable[Any]: ...
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ..storage.location import Location
 from ..storage.pools import Unit
 from ..storage.runs import file_digest
 from .config import Config
-from .hardware import Worker
+from .hardware import DTYPES, Worker
 from .inference import Tally, evaluate, predict_all
 from .model_files import ModelFile
 from .tasks import TASKS, Predictor
@@ -36,10 +36,9 @@ def load_network(model: ModelFile) -> nn.Module:
 
 def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
     network = load_network(model).to(worker.device, memory_format=torch.channels_last)  # type: ignore
-    if worker.precision(config.precision) == "bf16":
-        for layer in network.modules():  # once, where autocast would round these weights on every call
-            if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-                layer.bfloat16()
+    for layer in network.modules():  # once, where autocast would round these weights on every call
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+            layer.to(DTYPES[worker.precision(config.precision)])
     return TASKS[model.card.task].predictor(network, model.card, config, worker)
 
 

@@ -19,6 +19,7 @@ from .location import Location, is_partial
 from .masks import IGNORE
 from .packing import ShardPacker, ShardPlan, load_entry
 from .shards import checksum, default_shard_size, shard_file
+from .sources.archives import File
 from .sources.lists import numbered_classes
 from .sources.source import Entry, Source
 
@@ -77,7 +78,10 @@ class Generation:
 
     def plan_of(self, shard: Planned) -> ShardPlan:
         self._plans.seek(shard.offset)
-        return pickle.load(self._plans)  # our own unnamed file
+        names, images, annotations, stamps = pickle.load(self._plans)  # our own unnamed file
+        return ShardPlan(
+            shard.number, list(map(Entry, names, map(File._make, images), annotations)), stamps, shard.digest
+        )
 
     def abandon(self) -> None:
         """After a refusal, leave the folder as it was unless a finished shard is worth keeping."""
@@ -131,7 +135,8 @@ class Generation:
             self._retried.update(filter(self.before.skipped.__contains__, names))
             digest = xxh3_64_hexdigest(repr((names, stamps)).encode())
             yield Planned(number, len(entries), digest, self._plans.tell())
-            pickle.dump(ShardPlan(number, entries, stamps, digest), self._plans)
+            # Plain tuples pickle several times faster than named ones.
+            pickle.dump((names, [e.image[:] for e in entries], [e.annotation for e in entries], stamps), self._plans)
             number += 1
 
     def _new_entries(self) -> Iterator[tuple[Entry, int]]:

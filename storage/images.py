@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
 from isal import isal_zlib
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -85,10 +86,14 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
 
 
 def decode_pixels(data: bytes) -> np.ndarray:
-    """`decode_image` as a uint8 (H, W, 3) array, without Pillow's overhead and copy where that is possible."""
+    """`decode_image` as a uint8 (H, W, 3) array, through faster decoders where the file is a plain one."""
     if _plain_jpeg_size(data):
         with suppress(ValueError):
             return decode_jpeg(data)
+    elif data[12:16] == b"IHDR" and data[24:26] == b"\x08\x02" and data.endswith(_ENDINGS["PNG"]):  # 8-bit RGB
+        with opened(data) as image, suppress(imagecodecs.PngError):
+            if orientation(image) == 1:
+                return imagecodecs.png_decode(data)[..., :3]
     return np.asarray(decode_image(data))
 
 

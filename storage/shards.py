@@ -61,7 +61,7 @@ def _header(member: str, size: int) -> bytes:
 
 @contextmanager
 def write_shard(root: Location, name: str) -> Iterator[ShardWriter]:
-    with (root / name).writing() as path, path.open("wb", buffering=1 << 20) as sink:
+    with (root / name).writing() as path, path.open("wb", buffering=1 << 18) as sink:
         writer = ShardWriter(name, sink)
         yield writer
         writer.finish()

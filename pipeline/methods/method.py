@@ -19,11 +19,12 @@ class Step:
     batch: Batch
     teacher: nn.Module
     worker: Worker
+    compiled: bool = False
     ratios: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
     def micro_batch(self) -> int:
-        return self.worker.micro_batch(self.config.micro_batch)
+        return self.worker.micro_batch(self.config.micro_batch, self.config.crop)
 
     def record(self, name: str, numerator: Tensor, denominator: Tensor) -> None:
         """Log a ratio whose two parts are summed over the workers."""

@@ -7,8 +7,6 @@ half of the encoder's channels that the other does not.
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ...models.catalog import ENCODERS
 from ..segmentation.losses import labeled_term, pseudo_labels, strong_term
@@ -18,7 +16,7 @@ from .method import Step, Term
 def losses(step: Step) -> list[Term]:
     guess = pseudo_labels(step)
     width = ENCODERS[step.config.encoder].width
-    scale = step.worker.upload(complementary_dropout(step.batch.rngs, width, step.config.group))
+    scale = step.worker.upload(list(complementary_dropout(step.batch.rngs, width, step.config.group)))
     return [
         labeled_term(step, weight=1 / 2),
         strong_term("strong_1", step, guess, weight=1 / 4, scale=scale),
@@ -26,9 +24,9 @@ def losses(step: Step) -> list[Term]:
     ]
 
 
-def complementary_dropout(rngs: Sequence[np.random.Generator], channels: int, group: int) -> Tensor:
+def complementary_dropout(rngs: Sequence[np.random.Generator], channels: int, group: int) -> np.ndarray:
     """(B, D) the first view's channel factors: 0 or 2, or all 1 for the half of each group that is exempt."""
     scale = np.stack([2 * rng.integers(2, size=channels) for rng in rngs]).astype(np.float32)
     for first in range(0, len(rngs), group):
         scale[first + rngs[first].permutation(group)[: group // 2]] = 1
-    return torch.from_numpy(scale)
+    return scale

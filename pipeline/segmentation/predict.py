@@ -1,6 +1,6 @@
 """From an image to its mask, confidence and entropy: whole, or by sliding window."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,13 +13,12 @@ from ...models.dpt import resize
 from ...models.weights import ModelCard
 from ...storage.errors import UserError
 from ..config import Config
-from ..hardware import GPU_MICRO_BATCH, Precision, Worker
+from ..hardware import CPU_BATCH_PIXELS, GPU_MICRO_BATCH, Precision, Worker
+from .bands import probabilities
 from .views import channels_first
 
 CONFIDENCE_STEPS = 10_000
-BAND_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}  # reduced at a time; on a CPU they stay in its cache
 CPU_BATCH = 64
-CPU_BATCH_PIXELS = 1 << 17
 
 Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (N, K, h, w) probabilities there
 
@@ -56,12 +55,16 @@ class Predictor:
             return 1
         return self._most if self._worker.is_gpu else max(1, min(self._most, CPU_BATCH_PIXELS // (height * width)))
 
-    def __call__(self, images: Sequence[np.ndarray]) -> list[Prediction]:
-        """Predict for uint8 (H, W, 3) images of one size. Where memory runs out, passes are halved for good."""
+    def __call__(self, images: Sequence[np.ndarray]) -> Iterator[Prediction]:
+        """Start on uint8 (H, W, 3) images of one size. Only taking a prediction waits for the device.
+
+        Where memory runs out, passes are halved for good.
+        """
         while True:
             try:
                 passes = (images[start : start + self._most] for start in range(0, len(images), self._most))
-                return [prediction for some in passes for prediction in self._predict(some)]
+                downloads = [self._predict(some) for some in passes]
+                return (prediction for wait in downloads for prediction in map(Prediction, *wait()))
             except torch.OutOfMemoryError:
                 if self._most == 1:
                     raise UserError(
@@ -71,20 +74,18 @@ class Predictor:
                 self._most //= 2
 
     @torch.inference_mode()
-    def _predict(self, images: Sequence[np.ndarray]) -> list[Prediction]:
+    def _predict(self, images: Sequence[np.ndarray]) -> Callable[[], list[np.ndarray]]:
         height, width = images[0].shape[:2]
-        pixels = channels_first(self._worker.upload(torch.from_numpy(np.stack(images))))
+        pixels = channels_first(self._worker.upload(images))
         outputs = [
             torch.empty(len(images), height, width, dtype=kind, device=pixels.device)
             for kind in (torch.uint8, torch.int16, torch.float16)
         ]
         is_large = height * width > self._most_whole
-        for rows, columns, probabilities in (
-            self._windows(pixels) if is_large else _bands(self._logits(pixels), height, width)
-        ):
-            for output, values in zip(outputs, _summarise(probabilities), strict=True):
+        for rows, columns, piece in self._windows(pixels) if is_large else _bands(self._logits(pixels), height, width):
+            for output, values in zip(outputs, _summarise(piece), strict=True):
                 output[:, rows, columns] = values
-        return list(map(Prediction, *(output.cpu().numpy() for output in outputs)))
+        return self._worker.download(outputs)
 
     def _logits(self, images: Tensor) -> list[Tensor]:
         """(N, K, h, w) under each scale and flip."""
@@ -121,21 +122,13 @@ class Predictor:
 
 
 def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
-    """The views' mean probabilities at full size, a band of rows at a time. The resize is bilinear, corners aligned."""
-    (count, classes, *_), device = views[0].shape, views[0].device
-    step = max(1, BAND_LOGITS[device.type] // (count * classes * width))
-    widened = [resize(logits.float().contiguous(), (logits.shape[2], width)) for logits in views]
-    sources = [torch.linspace(0, logits.shape[2] - 1, height, device=device) for logits in views]
-    for top in range(0, height, step):
-        rows, bands = slice(top, top + step), []
-        for wide, source in zip(widened, sources, strict=True):
-            above, below = (wide.index_select(2, row.long()) for row in (source[rows].floor(), source[rows].ceil()))
-            bands.append(above.lerp_(below, source[rows, None].frac()).softmax(1))
-        yield rows, slice(None), torch.stack(bands).mean(0) if len(bands) > 1 else bands[0]
+    """The views' mean probabilities at full size."""
+    for (rows, band), *others in zip(*(probabilities(logits, (height, width)) for logits in views), strict=True):
+        yield rows, slice(None), torch.stack([band, *(other for _, other in others)]).mean(0) if others else band
 
 
-def _summarise(probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _summarise(piece: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(N, K, h, w) to class, confidence and entropy."""
-    top, mask = probabilities.max(1)
-    entropy = -probabilities.clamp(min=1e-30).log_().mul_(probabilities).sum(1)
+    top, mask = piece.max(1)
+    entropy = -piece.clamp(min=1e-30).log_().mul_(piece).sum(1)
     return mask, (top * CONFIDENCE_STEPS).clamp_(max=CONFIDENCE_STEPS - 1), entropy

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from ...storage.images import decode_image, decode_plane
+from ...storage.images import decode_pixels, decode_plane
 from ...storage.index import Sample
 from ...storage.masks import IGNORE
 
@@ -21,35 +22,46 @@ def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, 
 
     `image` is uint8 (S, S, 3). `mask` is (S, S) with 255 on padding; for an unlabelled sample it is 0 elsewhere.
     """
-    image = decode_image(sample.parts["image"])
-    long_side = max(image.size)
-    new_long_side = int(rng.integers(max(1, long_side // 2), 2 * long_side + 1))
-    width, height = (max(1, int(side * new_long_side / long_side + 0.5)) for side in image.size)
+    pixels = decode_pixels(sample.parts["image"])
+    size = pixels.shape[1::-1]
+    new_long_side = int(rng.integers(max(1, max(size) // 2), 2 * max(size) + 1))
+    width, height = (max(1, int(side * new_long_side / max(size) + 0.5)) for side in size)
     left, top = (int(rng.integers(max(0, side - crop) + 1)) for side in (width, height))
     kept = (min(crop, width), min(crop, height))
     box = (
-        left * image.width / width,
-        top * image.height / height,
-        (left + kept[0]) * image.width / width,
-        (top + kept[1]) * image.height / height,
+        left * size[0] / width,
+        top * size[1] / height,
+        (left + kept[0]) * size[0] / width,
+        (top + kept[1]) * size[1] / height,
     )
-    image = image.resize(kept, Image.Resampling.BILINEAR, box)
     if "mask" in sample.parts:
-        mask = decode_plane(sample.parts["mask"]).resize(kept, Image.Resampling.NEAREST, box)
+        mask = np.asarray(decode_plane(sample.parts["mask"]).resize(kept, Image.Resampling.NEAREST, box))
     else:
-        mask = Image.new("L", kept, 0)
+        mask = np.zeros(kept[::-1], np.uint8)
     flip = rng.random() < 0.5
-    return {"image": _padded(image, crop, 0, flip), "mask": _padded(mask, crop, IGNORE, flip)}
+    return {"image": _padded(_resized(pixels, box, kept), crop, 0, flip), "mask": _padded(mask, crop, IGNORE, flip)}
 
 
-def _padded(image: Image.Image, crop: int, fill: int, flip: bool) -> np.ndarray:
-    pixels = np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image)
-    if image.size == (crop, crop):
-        return pixels
-    canvas = np.full((crop, crop, *pixels.shape[2:]), fill, np.uint8)
-    left = crop - image.width if flip else 0
-    canvas[: image.height, left : left + image.width] = pixels
-    return canvas
+def _resized(pixels: np.ndarray, box: tuple[float, float, float, float], size: tuple[int, int]) -> np.ndarray:
+    """Pillow's bilinear resize of a box. Enlarging needs no antialiasing, and there OpenCV gives the same sooner."""
+    across, down = (box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1]
+    if max(across, down) <= 1 and max(pixels.shape) < 1 << 15:
+        to_source = np.array([[across, 0, box[0] + (across - 1) / 2], [0, down, box[1] + (down - 1) / 2]])
+        return cv2.warpAffine(
+            pixels, to_source, size, None, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+        )
+    left, top = (max(0, int(side) - 4) for side in box[:2])  # Pillow copies what it is given, so give it little more
+    near = Image.fromarray(pixels[top : int(box[3]) + 5, left : int(box[2]) + 5])
+    return np.asarray(
+        near.resize(size, Image.Resampling.BILINEAR, (box[0] - left, box[1] - top, box[2] - left, box[3] - top))
+    )
+
+
+def _padded(pixels: np.ndarray, crop: int, fill: int, flip: bool) -> np.ndarray:
+    below, right = (crop - side for side in pixels.shape[:2])
+    if below or right:
+        pixels = cv2.copyMakeBorder(pixels, 0, below, 0, right, cv2.BORDER_CONSTANT, value=(fill,) * 3)
+    return cv2.flip(pixels, 1) if flip else pixels
 
 
 def channels_first(images: Tensor) -> Tensor:

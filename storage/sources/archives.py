@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 from ..errors import BadImageError, UserError
 from ..images import MAX_BYTES
 from ..location import Location
+from ..stores import resolve
 
 _DECOMPRESSORS: dict[str, Any] = {
     ".tar.gz": gzip.open,
@@ -50,7 +51,8 @@ class File(NamedTuple):
         if self.size > MAX_BYTES:
             raise BadImageError(f"it is larger than {MAX_BYTES:,} bytes")
         if not self.member:
-            return Location(self.url).read()
+            store, path = resolve(self.url)
+            return store.read(path)
         if self.has_byte_range:
             return Location(self.url).read_range(self.offset, self.size)
         with _named_errors(self.url):

@@ -1,6 +1,7 @@
 import pytest
 import timm
 import torch
+from labelmill.models import attention
 from labelmill.models.catalog import ENCODERS
 from labelmill.models.encoder import Encoder, resample_positions
 from labelmill.models.segmenter import Segmenter
@@ -62,3 +63,12 @@ def test_pretrained_taps_match_timm(pretrained):
     with torch.no_grad():
         expected = reference.forward_intermediates(image, [2, 5, 8, 11], norm=True, intermediates_only=True)
         torch.testing.assert_close(encoder(image), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("block_scores", [1 << 21, 2 * 150**2, 5000])
+def test_blocked_attention_and_its_gradient_match_torchs(block_scores, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_SCORES", block_scores)
+    torch.manual_seed(0)
+    inputs, weights = [(torch.randn(5, 150, 16) + 1).requires_grad_() for _ in range(3)], torch.randn(5, 150, 16)
+    outputs = (attention.blocked_attention(*inputs), F.scaled_dot_product_attention(*inputs))
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x, inputs, weights)) for x in outputs], atol=1e-4, rtol=0)

@@ -34,7 +34,7 @@ def trained(sets, steps=3, **settings):
 
 
 def copy_of(learner):
-    return {name: tensor.clone() for name, tensor in learner.state().items()}
+    return {name: tensor.clone() for name, tensor in learner.state().items() if name != "loss_scale"}
 
 
 @pytest.mark.parametrize("ohem", [False, True])
@@ -120,7 +120,8 @@ def test_a_frozen_encoder_stays_as_it_was_and_is_shared(sets):
     assert not torch.equal(learner.teacher.head.classify[2].weight, fresh.teacher.head.classify[2].weight)
 
 
-def test_a_step_never_reads_from_the_device(sets):
+@pytest.mark.parametrize(("precision", "kernel"), [("fp32", "scaled_dot_product"), ("bf16", "bmm")])
+def test_a_step_never_reads_from_the_device(sets, precision, kernel):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.overloadpacket.__name__
@@ -128,12 +129,12 @@ def test_a_step_never_reads_from_the_device(sets):
             seen.add("boolean index" if by_mask else name)
             return function(*args, **kwargs or {})
 
-    learner, loader = start(sets, ohem=True, precision="bf16")
+    learner, loader = start(sets, ohem=True, precision=precision)
     batch, seen = next(loader.batches(0)), set()
     with Spy():
         learner.step(0, batch)
     assert "_fused_adamw_" in seen
-    assert any("scaled_dot_product" in name for name in seen)
+    assert any(kernel in name for name in seen)
     assert not seen & {"_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "bincount", "boolean index"}
 
 
@@ -153,6 +154,20 @@ def test_workers_together_hold_the_batch_of_one(sets, workers):
 def test_bf16_follows_fp32(sets):
     for exact, rounded in zip(trained(sets)[1], trained(sets, precision="bf16")[1], strict=True):
         assert rounded["loss_labeled"] == pytest.approx(exact["loss_labeled"], rel=0.03)
+
+
+def test_recomputing_activations_changes_nothing(sets):
+    torch.testing.assert_close(copy_of(trained(sets, recompute=True)[0]), copy_of(trained(sets)[0]), rtol=0, atol=0)
+
+
+def test_fp16_follows_fp32_and_backs_off_after_an_overflow(sets, monkeypatch):
+    for exact, rounded in zip(trained(sets)[1], trained(sets, precision="fp16")[1], strict=True):
+        assert rounded == pytest.approx(exact, rel=0.05)
+    monkeypatch.setattr("labelmill.pipeline.loss_scale.FIRST", 2.0**40)
+    fresh, (learner, steps) = start(sets)[0], trained(sets, steps=2, precision="fp16")
+    assert [step["gradient_norm"] for step in steps] == [0, 0]
+    assert learner.state()["loss_scale"].tolist() == [2.0**38, 0]
+    torch.testing.assert_close(learner.student.state_dict(), fresh.student.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from labelmill.pipeline.loader import Batch
 from labelmill.pipeline.methods import load_method
 from labelmill.pipeline.methods.method import Step
 from labelmill.pipeline.methods.unimatch_v2 import complementary_dropout
-from labelmill.pipeline.segmentation import views
-from labelmill.pipeline.segmentation.losses import ohem_means
+from labelmill.pipeline.segmentation import bands, views
+from labelmill.pipeline.segmentation.losses import ohem_means, pixel_losses
 from labelmill.pipeline.segmentation.scores import confusion, scores
 
 
@@ -76,7 +76,7 @@ def test_half_of_the_pairs_are_exempt_from_dropout(batch, group, exempt):
     scale = complementary_dropout([np.random.default_rng(slot) for slot in range(batch)], 384, group)
     is_exempt = (scale == 1).all(1)
     assert is_exempt.sum() == exempt
-    assert set(scale[~is_exempt].unique().tolist()) == {0, 2}
+    assert set(scale[~is_exempt].ravel().tolist()) == {0, 2}
     assert scale[~is_exempt].mean().item() == pytest.approx(1, abs=0.15)
 
 
@@ -90,3 +90,15 @@ def test_schedules():
     assert [ema_decay(step, 0.996) for step in (0, 1, 2, 249, 10**6)] == pytest.approx([0, 1 / 2, 2 / 3, 0.996, 0.996])
     assert ema_decay(248, 0.996) < 0.996
     assert [lr_factor(0, 100), lr_factor(50, 100)] == pytest.approx([1, 0.535887], abs=1e-6)
+
+
+@pytest.mark.parametrize("band_logits", [1, 900, 1 << 20])
+def test_the_banded_loss_and_its_gradient_are_the_plain_ones(band_logits, monkeypatch):
+    monkeypatch.setitem(bands.BAND_LOGITS, "cpu", band_logits)
+    torch.manual_seed(0)
+    logits, weights = (5 * torch.randn(2, 5, 16, 16)).requires_grad_(), torch.rand(2, 28, 28)
+    target = torch.tensor([0, 1, 2, 3, 4, 255], dtype=torch.uint8)[torch.randint(6, (2, 28, 28))]
+    full = torch.nn.functional.interpolate(logits, 28, mode="bilinear", align_corners=True)
+    plain = torch.nn.functional.cross_entropy(full, target.long(), ignore_index=255, reduction="none")
+    outcomes = [(x, torch.autograd.grad(x, logits, weights)) for x in (pixel_losses(logits, target), plain)]
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=0)

@@ -6,8 +6,8 @@ from labelmill.pipeline.config import Config
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.inference import predict_all
 from labelmill.pipeline.model_files import ModelFile
-from labelmill.pipeline.segmentation import predict
-from labelmill.pipeline.workers import load_network
+from labelmill.pipeline.segmentation import bands, predict
+from labelmill.pipeline.workers import load_network, load_predictor
 from labelmill.storage.dataset import Dataset
 from torch.nn import functional as F
 
@@ -44,9 +44,9 @@ def test_window_positions_on_cityscapes():
 
 @pytest.mark.parametrize("size", [(60, 45), (5, 3), (131, 77)])
 def test_whole_image_in_bands(model, size, monkeypatch):
-    monkeypatch.setitem(predict.BAND_LOGITS, "cpu", 2000)
+    monkeypatch.setitem(bands.BAND_LOGITS, "cpu", 2000)
     image = scene(5, size)[0]
-    assert_describes(predictor(model)([image])[0], probabilities(model[0], image))
+    assert_describes(next(predictor(model)([image])), probabilities(model[0], image))
 
 
 @pytest.mark.parametrize("size", [(131, 77), (71, 100), (120, 30), (42, 42)])
@@ -57,13 +57,13 @@ def test_windows_equal_one_full_size_sum(model, size):
             total[:, top : top + 42, left : left + 42] += probabilities(
                 model[0], image[top : top + 42, left : left + 42]
             )
-    assert_describes(predictor(model, inference="window")([image])[0], total / total.sum(0))
+    assert_describes(next(predictor(model, inference="window")([image])), total / total.sum(0))
 
 
 def test_flip_and_scales_average_probabilities(model):
     network, image = model[0], scene(5)[0]
     views = [probabilities(network, image, s) + probabilities(network, image[:, ::-1], s).flip(-1) for s in (0.5, 1.5)]
-    assert_describes(predictor(model, flip=True, scales=[0.5, 1.5])([image])[0], sum(views) / 4)
+    assert_describes(next(predictor(model, flip=True, scales=[0.5, 1.5])([image])), sum(views) / 4)
 
 
 def test_large_images_go_by_window_and_small_ones_whole(model):
@@ -83,3 +83,15 @@ def test_batches_by_size_visit_each_image_once_with_the_same_result(model, sets)
 
     alone, batched = masks(1), masks(4)
     assert all((alone[name] == batched[name]).mean() > 0.999 for name in alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("settings", [{}, {"inference": "window", "flip": True}, {"precision": "fp16"}])
+def test_a_gpu_gives_the_cpus_masks(run, model, settings):
+    images = [scene(seed, (131, 77))[0] for seed in range(11)]
+    on_gpu = load_predictor(ModelFile.open(run), Config(**settings), Worker.alone("gpu"))
+    on_cpu = predictor(model, **{key: value for key, value in settings.items() if key != "precision"})
+    assert (
+        np.mean([ours.mask == theirs.mask for ours, theirs in zip(on_gpu(images), on_cpu(images), strict=True)]) > 0.995
+    )

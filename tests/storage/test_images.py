@@ -23,6 +23,7 @@ def test_exif_orientation(form, turn, tmp_path):
     data, expected = (tmp_path / "image").read_bytes(), ImageOps.exif_transpose(Image.open(tmp_path / "image"))
     assert read_header(data)[1:3] == expected.size == ((45, 60) if turn > 4 else (60, 45))
     assert np.array_equal(decode_image(data), expected)
+    assert np.array_equal(decode_pixels(data), expected)
 
 
 def test_sixteen_bits_are_scaled_and_alpha_is_dropped():
@@ -51,7 +52,7 @@ def test_any_damage_is_a_bad_image_or_an_image(form):
         damaged = bytearray(data[: rng.integers(len(data) // 2, 2 * len(data))])
         damaged[rng.integers(200)] = rng.integers(256)
         try:
-            assert read_header(bytes(damaged))[1:3] == decode_image(bytes(damaged)).size
+            assert read_header(bytes(damaged))[1:3] == decode_pixels(bytes(damaged)).shape[1::-1]
         except BadImageError:
             refused += 1
     assert refused
