@@ -100,7 +100,7 @@ class Config(BaseModel):
     )
     micro_batch: int | None = _key(
         None,
-        "The most images in one pass of the network; halved when memory runs out. Auto: 8 on a GPU; on a CPU, by their size",
+        "The most images in one pass; halved when memory runs out. Auto: 8 on a GPU; on a CPU, by their size",
         _ALL,
         True,
         gt=0,
