@@ -111,14 +111,16 @@ class Predictor:
             )
             from_left = None
             for (left, right), views in zip(pairwise([*lefts, width]), by_window, strict=True):
-                total = torch.cat([band for *_, band in _bands(views, *windows.shape[-2:])], dim=2)
+                total = torch.empty(count, *windows.shape[-2:], views[0].shape[1], device=images.device).movedim(-1, 1)
+                for rows, _, band in _bands(views, *windows.shape[-2:]):
+                    total[:, :, rows] = band
                 for carried in (from_left, from_above.get(left)):
                     if carried is not None:
                         total[..., : carried.shape[2], : carried.shape[3]] += carried
-                from_left = total[..., right - left :]
+                from_left = total[..., right - left :].clone()
                 from_above[left] = total[..., bottom - top :, : right - left].clone()
                 cell = total[..., : bottom - top, : right - left]
-                yield slice(top, bottom), slice(left, right), cell / cell.sum(1, keepdim=True)
+                yield slice(top, bottom), slice(left, right), cell.div_(cell.sum(1, keepdim=True))
 
 
 def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:

@@ -48,6 +48,7 @@ class S3Store:
             # These quick retries repeat one part of an upload, or the rest of a broken reply. `patiently` goes on.
             retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=60)},
             credential_provider=self._current_credentials if self._credentials else None,
+            disable_bulk_delete=True,  # not every compatible store has it
             skip_signature=self._credentials is None,
             **config,
         )

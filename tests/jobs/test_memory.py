@@ -17,15 +17,27 @@ def peak_megabytes(*arguments):
     return int(subprocess.check_output([sys.executable, "-c", script, *command(*arguments)]).split()[-1]) / 1024
 
 
-def test_a_large_image_validates_within_the_training_peak(tmp_path):
+def training_and_validation_peaks(folder, settings):
+    """Of a 3000x1500 image with 81 classes, at crop 518."""
     image, mask = scene(0, (3000, 1500))
-    put(tmp_path / "pictures/large.jpg", image)
-    put(tmp_path / "truth/large.png", mask)
-    classes = put(tmp_path / "names.txt", "\n".join(f"c{n}" for n in range(81)))
-    jobs.pack(tmp_path / "pictures", tmp_path / "set", masks=tmp_path / "truth", classes=classes)
-    settings = as_flags(TINY | {"crop": 518, "batch": 2})
-    training = peak_megabytes("train", "--labeled", tmp_path / "set", "--out", tmp_path / "run", "--steps=2", *settings)
-    assert peak_megabytes("eval", tmp_path / "run", tmp_path / "set") < training
+    put(folder / "pictures/large.jpg", image)
+    put(folder / "truth/large.png", mask)
+    classes = put(folder / "names.txt", "\n".join(f"c{n}" for n in range(81)))
+    jobs.pack(folder / "pictures", folder / "set", masks=folder / "truth", classes=classes)
+    flags = as_flags(settings | {"crop": 518, "batch": 2})
+    training = peak_megabytes("train", "--labeled", folder / "set", "--out", folder / "run", "--steps=2", *flags)
+    return training, peak_megabytes("eval", folder / "run", folder / "set")
+
+
+def test_a_large_image_validates_within_the_training_peak(tmp_path, pretrained):
+    training, validation = training_and_validation_peaks(tmp_path, {"encoder": "dinov2-small"})
+    assert validation < training
+
+
+def test_a_large_images_logits_never_exist_at_once(tmp_path):
+    """The tiny network trains in next to no memory, so its peak stands for the process alone."""
+    training, validation = training_and_validation_peaks(tmp_path, TINY)
+    assert validation - training < 81 * 3000 * 1500 * 4 / 2**20 / 3
 
 
 @pytest.mark.slow
