@@ -106,3 +106,14 @@ def as_flags(settings):
 
 def snapshot(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def weight_distance(ours, theirs):
+    """The mean difference between two checkpoints' students and teachers.
+
+    Not the largest: where a gradient is mere rounding noise, Adam makes a full step of it. In these tests rounding
+    gives under 1e-6, and one step with other samples gives over 1e-4.
+    """
+    # Attention ignores the keys' bias, so its whole gradient is such noise.
+    names = [name for name in theirs if name.startswith(("student", "teacher")) and "qkv.bias" not in name]
+    return np.concatenate([(ours[name] - theirs[name]).abs().numpy().ravel() for name in names]).mean()

@@ -18,7 +18,7 @@ import pytest
 import servers
 import torch
 import yaml
-from builders import TINY, as_flags, command, snapshot, stored_planes
+from builders import TINY, as_flags, command, snapshot, stored_planes, weight_distance
 from labelmill import jobs
 from PIL import Image
 from safetensors.torch import load
@@ -98,8 +98,7 @@ class Job:
     def assert_trained(self):
         last, unbroken = "checkpoints/000000016.safetensors", self.world.folder / "unbroken"
         ours, theirs = load(self.files(last)[last]), load((unbroken / last).read_bytes())
-        names = [name for name in theirs if name.startswith(("student", "teacher")) and "qkv.bias" not in name]
-        torch.testing.assert_close([ours[n] for n in names], [theirs[n] for n in names], rtol=0, atol=2e-4)
+        assert weight_distance(ours, theirs) < 1e-5
         rows = [
             row for data in self.files("metrics/train").values() for row in pq.read_table(io.BytesIO(data)).to_pylist()
         ]

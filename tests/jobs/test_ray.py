@@ -8,8 +8,7 @@ from contextlib import suppress
 import psutil
 import pyarrow.parquet as pq
 import pytest
-import torch
-from builders import TINY, as_flags, command, run_cli, stored, stored_planes, write_scenes
+from builders import TINY, as_flags, command, run_cli, stored, stored_planes, weight_distance, write_scenes
 from labelmill import jobs
 from safetensors.torch import load_file
 
@@ -34,11 +33,7 @@ def watch(arguments, until=lambda: False):
 
 
 def weights(run):
-    tensors = load_file(max((run / "checkpoints").glob("*.safetensors")))
-    # Attention ignores the keys' bias, so its gradient is rounding noise, which Adam scales up to full steps.
-    return {
-        name: t for name, t in tensors.items() if name.startswith(("student", "teacher")) and "qkv.bias" not in name
-    }
+    return load_file(max((run / "checkpoints").glob("*.safetensors")))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +52,7 @@ def test_workers_change_nothing_and_stay_on_loopback(alone, sets, tmp_path, work
     assert json.loads(output)["steps"] == 6
     assert addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    torch.testing.assert_close(weights(tmp_path), weights(alone), rtol=0, atol=2e-5)
+    assert weight_distance(weights(tmp_path), weights(alone)) < 1e-6
     ours, theirs = (pq.read_table(run / "metrics/train").to_pydict() for run in (tmp_path, alone))
     for name in ("loss", "gradient_norm", "lr", "kept"):
         assert ours[name][2:] == pytest.approx(theirs[name][2:], rel=1e-4)
@@ -68,7 +63,7 @@ def test_workers_change_nothing_and_stay_on_loopback(alone, sets, tmp_path, work
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard_size", [17, 5, 2])
-def test_killed_workers_resume_to_identical_weights_on_any_shards(sets, tmp_path, shard_size):
+def test_killed_workers_resume_to_the_same_weights_on_any_shards(sets, tmp_path, shard_size):
     write_scenes(tmp_path, 13)
     shards = jobs.pack(tmp_path / "pictures", tmp_path / "pool", shard_size=shard_size)["shards"]
     assert shards == {17: 1, 5: 3, 2: 7}[shard_size]
@@ -87,7 +82,7 @@ def test_killed_workers_resume_to_identical_weights_on_any_shards(sets, tmp_path
     if shards == 7:
         watch([*train, tmp_path / "cut"], until=(tmp_path / "cut/state.json").exists)
         assert 0 < json.loads(watch([*train, tmp_path / "cut"])[0])["resumed_from"] < 40
-        torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=1e-4)
+        assert weight_distance(weights(tmp_path / "cut"), weights(tmp_path / "whole")) < 1e-5
 
 
 def test_a_workers_error_is_one_message(sets, tmp_path):
