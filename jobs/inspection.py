@@ -9,6 +9,7 @@ from ..storage.claims import running_job
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, UserError, listed
 from ..storage.generations import Packing
+from ..storage.index import HashLookup
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.masks import IGNORE
@@ -91,13 +92,10 @@ def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
     """Two pools may share images freely. A labelled set might be used for validation."""
     if dataset.is_labeled or other.is_labeled:
         small, large = sorted((dataset, other), key=len)
-        checksums = small.column("image_checksum")
-        is_shared = np.zeros(len(small), bool)
-        order = np.argsort(checksums)
+        lookup, is_shared = HashLookup(small.column("image_checksum")), np.zeros(len(small), bool)
         for table in large.tables(["image_checksum"]):
-            theirs = table["image_checksum"].to_numpy()
-            rows = order[np.searchsorted(checksums, theirs, sorter=order) % len(order)]
-            is_shared[rows[checksums[rows] == theirs]] = True
+            rows = lookup.rows(table["image_checksum"].to_numpy())
+            is_shared[rows[rows >= 0]] = True
         if is_shared.any():
             warn(
                 f"{is_shared.sum()} images of {small.location} also appear in {large.location}, such as "

@@ -55,8 +55,8 @@ class Encoder(nn.Module):
 def resample_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
     """(1, side², D) to (1, rows · columns, D) as DINOv2 does it. timm antialiases and has no 0.1 offset.
 
-    It is a bicubic resize by (cells + 0.1) / side, written as two products. They are faster than `interpolate` on
-    so many channels, have a deterministic gradient on GPUs, and export to ONNX for any grid.
+    It is a bicubic resize by (cells + 0.1) / side, written as two products. Unlike `interpolate` with a scale
+    factor, they export to ONNX for any grid.
     """
     side = math.isqrt(table.shape[1])
     numbers = [torch.arange(cells, device=table.device, dtype=torch.float32) for cells in grid]

@@ -95,8 +95,8 @@ class Dataset:
             raise DamagedError(f"{file} does not have the rows that the manifest says. Restore it from a copy.")
         return table
 
-    def tables(self, columns: list[str] | None = None, pieces: Iterable[int] | None = None) -> Iterator[pa.Table]:
-        numbers = range(len(self.pieces)) if pieces is None else pieces
+    def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        numbers = range(len(self.pieces))
         return map_ahead(lambda number: self.piece(number, columns), numbers, self.location.threads)
 
     def column(self, name: str) -> np.ndarray:

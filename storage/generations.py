@@ -14,7 +14,7 @@ from .ahead import map_ahead
 from .dataset import Dataset, Manifest
 from .documents import Document, read_notes, require_empty, require_same
 from .errors import UserError, listed
-from .index import NameLookup, Row, index_file, name_hashes
+from .index import HashLookup, Row, index_file, name_hashes
 from .location import Location, is_partial
 from .masks import IGNORE
 from .packing import ShardPacker, ShardPlan, load_entry
@@ -146,10 +146,10 @@ class Generation:
             yield from stamped
             return
         dataset = Dataset(self.root, self.before)
-        lookup = NameLookup(np.concatenate([name_hashes(t["name"].to_pylist()) for t in dataset.tables(["name"])]))
+        lookup = HashLookup(np.concatenate([name_hashes(t["name"].to_pylist()) for t in dataset.tables(["name"])]))
         packed_stamps = dataset.column("stamp")
         while batch := list(islice(stamped, 4096)):
-            rows = lookup.rows(entry.name for entry, _ in batch).tolist()
+            rows = lookup.rows(name_hashes(entry.name for entry, _ in batch)).tolist()
             yield from (item for item, row in zip(batch, rows, strict=True) if row < 0)
             doubted = {
                 row: e for (e, stamp), row in zip(batch, rows, strict=True) if row >= 0 and stamp != packed_stamps[row]

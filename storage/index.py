@@ -74,15 +74,14 @@ def name_hashes(names: Iterable[str]) -> np.ndarray:
     return np.fromiter((xxh3_64_intdigest(name.encode()) for name in names), np.uint64)
 
 
-class NameLookup:
-    """Finds rows by the hashes of their names."""
+class HashLookup:
+    """Finds rows by a hash: of their names, or of their contents."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._hashes, self._order = hashes, np.argsort(hashes)
 
-    def rows(self, names: Iterable[str]) -> np.ndarray:
-        """-1 where there is no such name."""
-        wanted = name_hashes(names)
+    def rows(self, wanted: np.ndarray) -> np.ndarray:
+        """-1 where there is no such hash."""
         rows = self._order[np.searchsorted(self._hashes, wanted, sorter=self._order) % len(self._order)]
         return np.where(self._hashes[rows] == wanted, rows, -1)
 

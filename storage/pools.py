@@ -15,7 +15,7 @@ from .documents import notes_of, read_table, write_table
 from .errors import UserError, listed
 from .generations import Packing
 from .images import MAX_BYTES
-from .index import NameLookup, Row, index_file, index_rows, index_table, name_hashes, span_columns
+from .index import HashLookup, Row, index_file, index_rows, index_table, name_hashes, span_columns
 from .labels import Finished
 from .location import Location
 from .shards import Span, checksum, default_shard_size, locate
@@ -99,13 +99,13 @@ class Pool:
         for table in self.dataset.tables(["name", "stamp"]):
             hashes.append(name_hashes(table["name"].to_pylist()))
             stamps.append(table["stamp"].to_numpy().copy())
-        lookup = NameLookup(np.concatenate(hashes))
+        lookup = HashLookup(np.concatenate(hashes))
         is_done = np.isin(np.concatenate(stamps), np.array(finished.skipped_stamps, np.uint64))
 
         def positions_of(number: int) -> np.ndarray:
             marker = read_table(finished.root / index_file(number))
             labeled = index_rows(marker, ["image"])
-            positions = lookup.rows(row.name for row in labeled)
+            positions = lookup.rows(name_hashes(row.name for row in labeled))
             here = dict(self.dataset.rows(positions[positions >= 0].tolist(), ["image"]))
             spans = [self._same_image(row, here.get(at)) for row, at in zip(labeled, positions.tolist(), strict=True)]
             if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:

@@ -46,7 +46,7 @@ class ShardWriter:
 
 
 def _header(member: str, size: int) -> bytes:
-    """A ustar header: tarfile's, with the name, size and sum filled in. `TarInfo.tobuf` takes ten times as long."""
+    """A ustar header: tarfile's, with the name, size and sum filled in. `TarInfo.tobuf` redoes every field."""
     name, octal_size = member.encode(), b"%011o" % size
     total = _BLANK_SUM + sum(name) + sum(octal_size)
     return b"%b%b%b%b%06o%b" % (

@@ -22,7 +22,7 @@ MOST_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 _GRAPH = """
 <ir_version: 10, opset_import: ["" : {opset}, "labelmill" : 1]>
 labelmill (uint8[height, width, 3] image) => (uint8[height, width] mask, float[height, width] confidence)
-<int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[2] plane = {{2, 3}},
+<int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] plane = {{2, 3}},
  int64[1] side = {{{side}}}, int64[1] stride = {{{stride}}}, int64[1] most_whole = {{{most_whole}}},
  int64[1] patch = {{{patch}}}, int64[1] half_patch = {{{half_patch}}}, float[1, 1, 1, 1] nothing = {{0}}>
 {{

@@ -76,7 +76,8 @@ class Layout:
         return []
 
     def split(self, name: str) -> list[str]:
-        raise NotImplementedError
+        """The images of one of `splits`."""
+        return []
 
     def photographs(self) -> set[str]:
         return set(self.images)
