@@ -361,9 +361,13 @@ def test_the_start_up_check_names_what_is_missing(job, world):
 
 def test_jobs_ask_an_autoscaler_for_nodes_and_the_demand_dies_with_them(job, world):
     def pending():
-        script = "import json, ray; ray.init(); print(json.dumps(list(ray.util.placement_group_table().values())))"
-        output = subprocess.check_output([sys.executable, "-c", script], env=world.cluster.environment, text=True)
-        return [group["bundles"]["0"] for group in json.loads(output.splitlines()[-1]) if group["state"] == "PENDING"]
+        # Through a file, because Ray prints the news of the killed nodes on stdout at any moment.
+        table = world.folder / "placement_groups.json"
+        dump = f"with open({str(table)!r}, 'w') as file: json.dump(ray.util.placement_group_table(), file)"
+        script = f"import json, ray\nray.init()\n{dump}"
+        subprocess.run([sys.executable, "-c", script], env=world.cluster.environment, check=True)
+        groups = json.loads(table.read_text()).values()
+        return [group["bundles"]["0"] for group in groups if group["state"] == "PENDING"]
 
     for node in list(world.cluster.nodes):
         world.cluster.kill_node(node)
