@@ -33,13 +33,14 @@ def label(job: dict[str, Any]) -> dict[str, float]:
     seconds, call = [], Labeler.__call__
 
     def timed(self: Labeler, unit: Any) -> Any:
-        call(self, unit._replace(rows=unit.rows[: 16 if job["compile"] else 1]))
+        call(self, unit._replace(rows=unit.rows[: 16 if self._worker.is_gpu else 1]))
         began, result = time.monotonic(), call(self, unit)
         seconds.append(time.monotonic() - began)
         return result
 
     Labeler.__call__ = timed
-    images = jobs.label("model", "set", "labels", workers=1, limit=job["images"])["images"]
+    settings = {"compile": job["compile"]}
+    images = jobs.label("model", "set", "labels", workers=1, limit=job["images"], settings=settings)["images"]
     return {"seconds": sum(seconds) / images}
 
 

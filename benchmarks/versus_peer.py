@@ -21,7 +21,11 @@ PICTURES = {
     "mixed": [(640, 480), (427, 640), (500, 375), (640, 426), (612, 612), (333, 500), (640, 360)],
     "cityscapes": [(2048, 1024)],
 }
-VARIANTS = {"train": ("shipped", "tuned", "ours"), "label": ("shipped", "tuned", "ours"), "load": ("shipped", "ours")}
+VARIANTS = {
+    "train": ("shipped", "tuned", "ours"),
+    "label": ("shipped", "tuned", "ours, short job", "ours"),  # by default, a job of 1,000 images is compiled
+    "load": ("shipped", "ours"),
+}
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -54,8 +58,9 @@ def compare(work: str, options: argparse.Namespace) -> None:
     runs = {variant: [] for variant in VARIANTS[work] if variant != options.skip}
     for _ in range(options.repeats):
         for variant, done in runs.items():
-            script = [HERE / "ours.py", work] if variant == "ours" else [HERE / "peer.py", options.peer, work, variant]
-            done.append(measure(sys.executable, *script, json.dumps(job)))
+            script = [HERE / "ours.py", work] if "ours" in variant else [HERE / "peer.py", options.peer, work, variant]
+            own = job | {"compile": variant == "ours"} if work == "label" else job
+            done.append(measure(sys.executable, *script, json.dumps(own)))
     ours = statistics.median(run.result["seconds"] for run in runs["ours"])
     limit = 0 if work == "load" else measure(sys.executable, HERE / "ours.py", f"{work}_limit", json.dumps(job)).result
     for variant, done in runs.items():

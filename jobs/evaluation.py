@@ -31,7 +31,7 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
     size = min(UNIT_IMAGES, -(-len(truth) // (workers or 4)))
     units = [range(start, min(start + size, len(truth))) for start in range(0, len(truth), size)]
     work: Work[Any] = Work(
-        partial(Evaluator, file, config, truth),
+        partial(Evaluator, file, config.for_images(len(truth)), truth),
         units,
         len,
         [file.location, truth.location / Manifest.FILE],

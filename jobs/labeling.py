@@ -50,7 +50,7 @@ def label(
         pool_images=len(images),
     )
     work: Work[Todo] = Work(
-        partial(make_labeler, file, config, output, job),
+        partial(make_labeler, file, config.for_images(min(len(images), limit or len(images))), output, job),
         [],
         lambda todo: todo.images,
         files=[file.location, images.some_file()],

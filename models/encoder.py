@@ -42,7 +42,7 @@ class Encoder(nn.Module):
         patches = cast(nn.Conv2d, vit.patch_embed.proj)(images)
         grid = (images.shape[2] // PATCH, images.shape[3] // PATCH)
         tokens = patches.flatten(2).transpose(1, 2) + resample_positions(positions[:, 1:], grid)
-        tokens = torch.cat([(class_token + positions[:, :1]).expand(len(images), -1, -1), tokens], dim=1)
+        tokens = torch.cat([(class_token + positions[:, :1]).expand(images.shape[0], -1, -1), tokens], dim=1)
         taps = []
         for number, block in enumerate(vit.blocks):
             recomputes = self.recomputes and tokens.requires_grad

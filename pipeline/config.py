@@ -14,6 +14,7 @@ Command = Literal["train", "eval", "label"]
 PAPER_CROP = 518
 MAX_SCALE = 4
 PAPER_EMA = 0.996
+COMPILE_FROM = 1000  # steps or images: a shorter job does not repay compiling
 
 
 def _key(default: Any, description: str, commands: str = "train", execution: bool = False, **limits: Any) -> Any:
@@ -93,7 +94,10 @@ class Config(BaseModel):
         True,
     )
     compile: bool | None = _key(
-        None, "Compile the encoder's blocks and the loss. Auto: on GPUs, from 1,000 steps", "train", True
+        None,
+        "Use compiled kernels. Auto: to train, on GPUs from 1,000 steps; to predict, from 1,000 images",
+        _ALL,
+        True,
     )
     recompute: bool = _key(
         False, "Activation checkpointing: less memory, for one more pass of the encoder", "train", True
@@ -166,6 +170,10 @@ class Config(BaseModel):
     def defining(self, command: Command) -> dict[str, Any]:
         """The settings that must match for the command to continue an output."""
         return {name: value for name, value in self.used_by(command).items() if not self.traits(name)["execution"]}
+
+    def for_images(self, count: int) -> Self:
+        """Choose what was left to a job that predicts on so many images."""
+        return self.model_copy(update={"compile": count >= COMPILE_FROM if self.compile is None else self.compile})
 
     def fitted(self, epoch_images: int, short_side: int) -> "Fitted":
         """Choose what was left to the job from the data and the run's length."""

@@ -1,6 +1,9 @@
 """A worker's device and its place among the others. The device chooses kernels and settings, never the logic."""
 
+import ctypes
 import os
+import platform
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -46,6 +49,11 @@ class Worker:
     @property
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def has_compiler(self) -> bool:
+        """Triton builds its launchers with the system's C compiler."""
+        return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
 
     def precision(self, asked: Precision | None) -> Precision:
         """bf16 only on instructions made for it: emulated, it is slower than fp32."""
@@ -102,6 +110,14 @@ class Worker:
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and faulting them in again takes a seventh of a CPU's step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 64 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
 @cache

@@ -9,7 +9,8 @@ import torch
 from ..storage.errors import check_bad_share
 from ..storage.runs import RunState, Score
 from . import checkpoints
-from .hardware import Worker
+from .config import COMPILE_FROM
+from .hardware import Worker, reuse_freed_memory
 from .inference import Tally, evaluate
 from .learner import Learner
 from .loader import Loader
@@ -20,12 +21,11 @@ from .plan import Event, Plan
 from .sampling import worker_slots
 from .tasks import TASKS
 
-COMPILE_STEPS = 1000  # a shorter run does not repay compiling
-
 
 class Training:
     def __init__(self, plan: Plan, worker: Worker, tell: Callable[[Event], bool]) -> None:
         self._began = time.monotonic()
+        reuse_freed_memory()
         self._plan, self._worker, self._config = plan, worker, plan.config
         self._task = TASKS[plan.card.task]
         self._tell = tell if worker.rank == 0 else lambda event: False
@@ -93,7 +93,7 @@ class Training:
                     network.encoder.initialise(path)
         # Rank 0 chooses for all, and a resumed run keeps the kernels that it started with.
         precision = worker.precision(config.precision or state.precision)  # type: ignore
-        repays = worker.is_gpu and config.steps >= COMPILE_STEPS
+        repays = worker.is_gpu and worker.has_compiler and config.steps >= COMPILE_FROM
         compiled = next(choice for choice in (config.compile, state.compiled, repays) if choice is not None)
         state.precision, state.compiled = precision, compiled = worker.gather((precision, compiled))[0]
         return Learner(network, config, worker, precision, compiled)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain
 from threading import Lock
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from ..models.openvino import compile_network, is_available
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError, UserError
 from ..storage.index import Sample, read_samples
@@ -18,7 +20,7 @@ from ..storage.location import Location
 from ..storage.pools import Unit
 from ..storage.runs import file_digest
 from .config import Config
-from .hardware import DTYPES, Worker
+from .hardware import DTYPES, Worker, reuse_freed_memory
 from .inference import Tally, evaluate, predict_all
 from .model_files import ModelFile
 from .tasks import TASKS, Predictor
@@ -35,10 +37,18 @@ def load_network(model: ModelFile) -> nn.Module:
 
 
 def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
-    network = load_network(model).to(worker.device, memory_format=torch.channels_last)  # type: ignore
-    for layer in network.modules():  # once, where autocast would round these weights on every call
-        if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-            layer.to(DTYPES[worker.precision(config.precision)])
+    reuse_freed_memory()
+    network: Any = load_network(model)
+    precision = worker.precision(config.precision)
+    if config.compile and not worker.is_gpu and is_available() and precision != "fp16":
+        network = compile_network(network, precision == "bf16", torch.get_num_threads())
+    else:
+        network.to(worker.device, memory_format=torch.channels_last)
+        for layer in network.modules():  # once, where autocast would round these weights on every call
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+                layer.to(DTYPES[precision])
+        for block in network.encoder.vit.blocks if config.compile and worker.is_gpu and worker.has_compiler else ():
+            block.compile(dynamic=True)
     return TASKS[model.card.task].predictor(network, model.card, config, worker)
 
 

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -87,14 +87,30 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
 
 def decode_pixels(data: bytes) -> np.ndarray:
     """`decode_image` as a uint8 (H, W, 3) array, through faster decoders where the file is a plain one."""
+    (_, height), top_rows = open_pixels(data)
+    return top_rows(height)
+
+
+def open_pixels(data: bytes) -> tuple[tuple[int, int], Callable[[int], np.ndarray]]:
+    """The upright width and height, and a function for at least so many first rows. A PNG is decoded no further."""
+    if data[12:16] == b"IHDR" and data[24:26] == b"\x08\x02" and data.endswith(_ENDINGS["PNG"]):  # 8-bit RGB
+        with opened(data) as image:
+            if orientation(image) == 1 and not image.info.get("interlace"):
+                return image.size, lambda rows: _png_rows(data, min(rows, image.height))
+    pixels = None
     if _plain_jpeg_size(data):
         with suppress(ValueError):
-            return decode_jpeg(data)
-    elif data[12:16] == b"IHDR" and data[24:26] == b"\x08\x02" and data.endswith(_ENDINGS["PNG"]):  # 8-bit RGB
-        with opened(data) as image, suppress(imagecodecs.PngError):
-            if orientation(image) == 1:
-                return imagecodecs.png_decode(data)[..., :3]
-    return np.asarray(decode_image(data))
+            pixels = decode_jpeg(data)
+    whole = np.asarray(decode_image(data)) if pixels is None else pixels
+    return (whole.shape[1], whole.shape[0]), lambda rows: whole
+
+
+def _png_rows(data: bytes, rows: int) -> np.ndarray:
+    """The decoder stops where the header says that the image ends."""
+    try:
+        return imagecodecs.spng_decode(data[:8] + _chunk(data[12:20] + rows.to_bytes(4) + data[24:29]) + data[33:])
+    except imagecodecs.SpngError:  # Pillow is more lenient, and says better what is wrong
+        return np.asarray(decode_image(data))
 
 
 def decode_image(data: bytes) -> Image.Image:
@@ -144,9 +160,12 @@ def encode_png(plane: np.ndarray, palette: bytes | None = None) -> bytes:
         b"IDAT" + isal_zlib.compress(rows.data, 1),
         b"IEND",
     ]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        (len(c) - 4).to_bytes(4) + c + isal_zlib.crc32(c).to_bytes(4) for c in chunks
-    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(_chunk, chunks))
+
+
+def _chunk(content: bytes) -> bytes:
+    """A PNG chunk, from its type and data."""
+    return (len(content) - 4).to_bytes(4) + content + isal_zlib.crc32(content).to_bytes(4)
 
 
 def _to_8_bits(grey: np.ndarray) -> Image.Image:

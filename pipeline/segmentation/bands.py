@@ -20,7 +20,7 @@ class Band(NamedTuple):
     size: tuple[int, int]
 
     def of(self, source_rows: Tensor) -> Tensor:
-        """(N, K, source rows, w) to float32 (N, rows, W, K). torch's softmax is fastest along the last axis."""
+        """(N, K, source rows, w) to float32 (N, rows, W, K)."""
         logits = source_rows.to(torch.float32, memory_format=torch.channels_last)
         if self.blend is None:
             return resize(logits, self.size).movedim(1, -1)
@@ -43,7 +43,14 @@ def bands(logits: Tensor, size: Sequence[int]) -> Iterator[Band]:
         yield Band(rows, source, (1 - (centres[rows] - sources[source]).abs()).relu_(), (height, width))
 
 
+def softmax(logits: Tensor) -> Tensor:
+    """(N, rows, W, K) to (N, K, rows, W). Along a last axis shorter than a CPU's vector, torch is 20 times slower."""
+    if logits.shape[-1] < 16:
+        return logits.movedim(-1, 1).contiguous().softmax(1)
+    return logits.softmax(-1).movedim(-1, 1)
+
+
 def probabilities(logits: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
     """Each band's rows, with its (N, K, rows, W) softmax."""
     for band in bands(logits, size):
-        yield band.rows, band.of(logits[:, :, band.source]).softmax(-1).movedim(-1, 1)
+        yield band.rows, softmax(band.of(logits[:, :, band.source]))

@@ -10,11 +10,12 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
-from ...storage.images import decode_pixels, decode_plane
+from ...storage.images import decode_plane, open_pixels
 from ...storage.index import Sample
 from ...storage.masks import IGNORE
 
 Box = tuple[slice, slice]  # rows, columns
+_MARGIN = 4  # the pixels around a box that its resize may read
 
 
 def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -22,8 +23,7 @@ def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, 
 
     `image` is uint8 (S, S, 3). `mask` is (S, S) with 255 on padding; for an unlabelled sample it is 0 elsewhere.
     """
-    pixels = decode_pixels(sample.parts["image"])
-    size = pixels.shape[1::-1]
+    size, top_rows = open_pixels(sample.parts["image"])
     new_long_side = int(rng.integers(max(1, max(size) // 2), 2 * max(size) + 1))
     width, height = (max(1, int(side * new_long_side / max(size) + 0.5)) for side in size)
     left, top = (int(rng.integers(max(0, side - crop) + 1)) for side in (width, height))
@@ -38,7 +38,7 @@ def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, 
         mask = np.asarray(decode_plane(sample.parts["mask"]).resize(kept, Image.Resampling.NEAREST, box))
     else:
         mask = np.zeros(kept[::-1], np.uint8)
-    flip = rng.random() < 0.5
+    pixels, flip = top_rows(int(box[3]) + _MARGIN + 1), rng.random() < 0.5
     return {"image": _padded(_resized(pixels, box, kept), crop, 0, flip), "mask": _padded(mask, crop, IGNORE, flip)}
 
 
@@ -50,8 +50,8 @@ def _resized(pixels: np.ndarray, box: tuple[float, float, float, float], size: t
         return cv2.warpAffine(
             pixels, to_source, size, None, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
         )
-    left, top = (max(0, int(side) - 4) for side in box[:2])  # Pillow copies what it is given, so give it little more
-    near = Image.fromarray(pixels[top : int(box[3]) + 5, left : int(box[2]) + 5])
+    left, top = (max(0, int(side) - _MARGIN) for side in box[:2])  # Pillow copies what it is given
+    near = Image.fromarray(pixels[top : int(box[3]) + _MARGIN + 1, left : int(box[2]) + _MARGIN + 1])
     return np.asarray(
         near.resize(size, Image.Resampling.BILINEAR, (box[0] - left, box[1] - top, box[2] - left, box[3] - top))
     )

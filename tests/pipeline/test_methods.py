@@ -13,7 +13,8 @@ from labelmill.pipeline.methods import load_method
 from labelmill.pipeline.methods.method import Step
 from labelmill.pipeline.methods.unimatch_v2 import complementary_dropout
 from labelmill.pipeline.segmentation import bands, views
-from labelmill.pipeline.segmentation.losses import ohem_means, pixel_losses
+from labelmill.pipeline.segmentation.cross_entropy import cross_entropy, pixel_losses
+from labelmill.pipeline.segmentation.losses import ohem_weights
 from labelmill.pipeline.segmentation.scores import confusion, scores
 
 
@@ -68,7 +69,7 @@ def test_supervised_is_not_halved(monkeypatch):
 @pytest.mark.parametrize(("min_kept", "expected"), [(1, 0.85740), (3, 0.64598), (5, 0.51083), (200_000, 0.51083)])
 def test_ohem(min_kept, expected):
     losses, valid = -torch.tensor([[0.9, 0.8, 0.6, 0.3, 1.0]]).log(), torch.tensor([[True] * 4 + [False]])
-    assert ohem_means(losses, valid, 0.7, min_kept).item() == pytest.approx(expected, abs=1e-5)
+    assert (losses * ohem_weights(losses, valid, 0.7, min_kept)).sum().item() == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(("batch", "group", "exempt"), [(1, 1, 0), (2, 2, 1), (3, 3, 1), (4, 2, 2), (8, 2, 4)])
@@ -92,13 +93,17 @@ def test_schedules():
     assert [lr_factor(0, 100), lr_factor(50, 100)] == pytest.approx([1, 0.535887], abs=1e-6)
 
 
+@pytest.mark.parametrize("classes", [5, 19])
 @pytest.mark.parametrize("band_logits", [1, 900, 1 << 20])
-def test_the_banded_loss_and_its_gradient_are_the_plain_ones(band_logits, monkeypatch):
+def test_the_banded_loss_and_its_gradient_are_the_plain_ones(band_logits, classes, monkeypatch):
     monkeypatch.setitem(bands.BAND_LOGITS, "cpu", band_logits)
     torch.manual_seed(0)
-    logits, weights = (5 * torch.randn(2, 5, 16, 16)).requires_grad_(), torch.rand(2, 28, 28)
+    logits = (5 * torch.randn(2, classes, 16, 16)).requires_grad_()
     target = torch.tensor([0, 1, 2, 3, 4, 255], dtype=torch.uint8)[torch.randint(6, (2, 28, 28))]
+    weights = torch.rand(2, 28, 28) * (target != 255)
     full = torch.nn.functional.interpolate(logits, 28, mode="bilinear", align_corners=True)
     plain = torch.nn.functional.cross_entropy(full, target.long(), ignore_index=255, reduction="none")
-    outcomes = [(x, torch.autograd.grad(x, logits, weights)) for x in (pixel_losses(logits, target), plain)]
-    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=0)
+    torch.testing.assert_close(pixel_losses(logits, target) * (target != 255), plain, atol=1e-4, rtol=0)
+    ours, theirs = cross_entropy(logits, target, weights), (plain * weights).sum()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * loss, logits) for loss in (ours, theirs)), atol=1e-4, rtol=0)
