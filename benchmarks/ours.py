@@ -12,15 +12,15 @@ from labelmill import jobs
 
 
 def train(job: dict[str, Any]) -> dict[str, float]:
-    """At threshold 0 every pixel is trained on, which is the most that a step can cost."""
+    """The published recipe, as the peer runs it. At threshold 0 every pixel is trained on."""
     shutil.rmtree("run", ignore_errors=True)
     settings = {name: job[name] for name in ("encoder", "crop", "batch")} | {
-        "burn_in": 0,
         "compile": job["compile"],
         "threshold": 0,
         "log_every": 1,
     }
-    jobs.train(labeled="set", unlabeled="set", out="run", steps=job["steps"] + 1, workers=1, settings=settings)
+    options = {"labeled": "set", "unlabeled": "set", "out": "run", "workers": 1, "settings": settings}
+    jobs.train("unimatch-v2-coco", **options, steps=job["steps"] + 1)
     seconds, waited = (pq.read_table("run/metrics/train")[name].to_numpy()[1:] for name in ("seconds", "data_seconds"))
     return {"seconds": float(seconds.mean()), "percent waiting for data": float(100 * waited.sum() / seconds.sum())}
 

@@ -24,19 +24,18 @@ class Labeling:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Returns the samples for the tars, and writes the batch's two tables of statistics."""
-        import pyarrow as pa
         from labelmill.pipeline.segmentation.records import record
         from labelmill.storage.documents import write_table
         from labelmill.storage.location import Location
+        from labelmill.storage.statistics import named, statistics_table
 
         keys = batch["__key__"].tolist()
-        records = [record(prediction, self.classes, self.config) for prediction in self.predictor(list(batch["jpg"]))]
-        tables = {
-            "images": [{"key": key} | own.statistics for key, own in zip(keys, records, strict=True)],
-            "classes": [{"key": key} | row for key, own in zip(keys, records, strict=True) for row in own.by_class],
-        }
-        for kind, rows in tables.items():
-            write_table(Location.of(f"{self.out}/stats/{kind}/{keys[0]}.parquet"), pa.Table.from_pylist(rows))
+        records = [
+            record(prediction, None, self.classes, self.config) for prediction in self.predictor(list(batch["jpg"]))
+        ]
+        rows = [named(own.statistics, key, key) for key, own in zip(keys, records, strict=True)]
+        for kind in rows[0]:
+            write_table(Location.of(f"{self.out}/stats/{kind}/{keys[0]}.parquet"), statistics_table(kind, rows))
         parts = {f"{p}.png": np.array([own.members[p] for own in records], object) for p in ("mask", "confidence")}
         return {"__key__": batch["__key__"]} | parts
 

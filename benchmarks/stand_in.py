@@ -26,7 +26,10 @@ def make_labeler(*arguments: Any) -> Any:
         def __call__(self, images: Sequence[np.ndarray]) -> list[Prediction]:
             time.sleep(SECONDS_PER_IMAGE * len(images))
             kinds = (np.uint8, np.int16, np.float16)
-            return [Prediction(*(np.ones(image.shape[:2], kind) for kind in kinds)) for image in images]
+            return [
+                Prediction(*(np.ones(image.shape[:2], kind) for kind in kinds), np.ones(32), np.ones(144))
+                for image in images
+            ]
 
     labeler = Labeler(*arguments)
     labeler.predictor = Waiting()

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from .labeling import label
     from .packing import pack
     from .prediction import load
+    from .reporting import report
+    from .selecting import select
     from .statistics import stats
+    from .sweeping import scale
     from .training import train
 
 _MODULES = {
@@ -24,10 +27,27 @@ _MODULES = {
     "label": ".labeling",
     "load": ".prediction",
     "pack": ".packing",
+    "report": ".reporting",
+    "scale": ".sweeping",
+    "select": ".selecting",
     "stats": ".statistics",
     "train": ".training",
 }
-__all__ = ["UserError", "demo", "eval", "export", "inspect", "label", "load", "pack", "stats", "train"]
+__all__ = [
+    "UserError",
+    "demo",
+    "eval",
+    "export",
+    "inspect",
+    "label",
+    "load",
+    "pack",
+    "report",
+    "scale",
+    "select",
+    "stats",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

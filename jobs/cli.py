@@ -25,6 +25,12 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 Workers = Annotated[int | None, Option(help="Worker processes. Default: one for each GPU.", metavar="N")]
 PlainWorkers = Annotated[int | None, Option(help="Worker processes. Default: by the size of the job.", metavar="N")]
 Settings = Annotated[list[str] | None, Option("--set", help="Change a setting. Repeatable.", metavar="KEY=VALUE")]
+Recipe = Annotated[str | None, Argument(help="A built-in name, such as unimatch-v2-coco, or a YAML file.")]
+Labeled = Annotated[str, Option(help="The labelled data set.", metavar="DATASET")]
+Steps = Annotated[int | None, Option(help="Length of a run. Default: by the pools' size.", metavar="N")]
+ValLabels = Annotated[
+    str | None, Option(help="The same model's labels of a labelled set. Default: the run's own.", metavar="LABELS")
+]
 Model = Annotated[str, Argument(help="A run or a weights file.")]
 Labels = Annotated[str, Argument(help="The output of `label`.")]
 
@@ -33,7 +39,7 @@ Labels = Annotated[str, Argument(help="The output of `label`.")]
 def demo(
     out: Annotated[str, Option(help="Where to work.", metavar="DIR")] = "labelmill-demo", as_json: Json = False
 ) -> None:
-    """Draw synthetic scenes, then pack, train, label and picture the result."""
+    """Draw synthetic scenes, then pack, train, label and report on the result."""
     _run("demo", as_json, out)
 
 
@@ -86,7 +92,7 @@ def pack(
 
 @app.command()
 def inspect(
-    location: Annotated[str, Argument(help="A data set, a run, labels or a weights file.")],
+    location: Annotated[str, Argument(help="A data set, a run, a sweep, labels or a weights file.")],
     verify: Annotated[bool, Option("--verify", help="Read every byte and compare it with its checksum.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -96,20 +102,27 @@ def inspect(
 
 @app.command()
 def train(
-    recipe: Annotated[str | None, Argument(help="A built-in name, such as unimatch-v2-coco, or a YAML file.")] = None,
+    recipe: Recipe = None,
     *,
-    labeled: Annotated[str, Option(help="The labelled data set.", metavar="DATASET")],
+    labeled: Labeled,
     unlabeled: Annotated[list[str] | None, Option(help="A pool. Repeatable.", metavar="DATASET")] = None,
     val: Annotated[str | None, Option(help="The validation set.", metavar="DATASET")] = None,
     out: Annotated[str, Option(help="The run to start or continue.", metavar="RUN")],
-    steps: Annotated[int | None, Option(help="Length of the run. Default: by the pools' size.", metavar="N")] = None,
+    steps: Steps = None,
+    teacher: Annotated[str | None, Option(help="A trained model that labels the pool.", metavar="MODEL")] = None,
+    baseline: Annotated[bool, Option("--baseline", help="Also train on labels alone, and give the gain.")] = False,
+    rounds: Annotated[int | None, Option(help="Self-train offline: label, retrain, N times.", metavar="N")] = None,
+    stable: Annotated[
+        float | None, Option(help="ST++: in each round, learn this share of the pool first.", metavar="SHARE")
+    ] = None,
     workers: Workers = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Train a student and its EMA teacher. Running it again continues the run."""
     datasets = {"labeled": labeled, "unlabeled": unlabeled or [], "val": val}
-    _run("train", as_json, recipe, **datasets, out=out, steps=steps, workers=workers, settings=settings or [])
+    how = {"teacher": teacher, "baseline": baseline, "rounds": rounds, "stable": stable, "settings": settings or []}
+    _run("train", as_json, recipe, **datasets, **how, out=out, steps=steps, workers=workers)
 
 
 @app.command("eval")
@@ -141,12 +154,68 @@ def label(
 
 @app.command()
 def stats(
-    labels: Labels,
+    labels: Annotated[str, Argument(help="The output of `label`; or a run, for its validation set alone.")],
     threshold: Annotated[float, Option(help="The confidence at which a pixel counts as kept.", metavar="T")] = 0.95,
+    precision: Annotated[float | None, Option(help="Find each class's threshold for this.", metavar="P")] = None,
+    val: ValLabels = None,
+    similar: Annotated[bool, Option("--similar", help="Also find near-duplicates, leaks and odd images.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Summarise the confidence of a labelled pool."""
-    _run("stats", as_json, labels, threshold=threshold)
+    """Summarise the confidence of a labelled pool, and estimate its accuracy."""
+    _run("stats", as_json, labels, threshold=threshold, precision=precision, val=val, similar=similar)
+
+
+@app.command()
+def select(
+    labels: Labels,
+    dataset: Annotated[str, Argument(help="The data set to make.")],
+    by: Annotated[str, Option(help="reliable, balanced, unsure, odd or errors.", metavar="RANKING")] = "reliable",
+    count: Annotated[int | None, Option(help="How many images to take. Default: all.", metavar="N")] = None,
+    share: Annotated[float | None, Option("--share", help="Or this share of the pool.", metavar="SHARE")] = None,
+    min_confidence: Annotated[float, Option(help="Only images with this mean confidence.", metavar="T")] = 0,
+    classes: Annotated[
+        list[str] | None, Option("--class", help="Only images that show one of these. Repeatable.", metavar="NAME")
+    ] = None,
+    dedupe: Annotated[bool, Option("--dedupe", help="Leave out near-duplicates.")] = False,
+    keep_leaks: Annotated[bool, Option("--keep-leaks", help="Keep near-copies of validation images.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Filter and rank labelled images, and make a data set of them without copying any."""
+    filters = {"min_confidence": min_confidence, "classes": classes or [], "dedupe": dedupe, "keep_leaks": keep_leaks}
+    _run("select", as_json, labels, dataset, by=by, count=count, share=share, **filters)
+
+
+@app.command()
+def scale(
+    recipe: Recipe = None,
+    *,
+    labeled: Labeled,
+    unlabeled: Annotated[list[str], Option(help="A pool. Repeatable.", metavar="DATASET")],
+    val: Annotated[str, Option(help="The validation set.", metavar="DATASET")],
+    out: Annotated[str, Option(help="The sweep to start, continue or extend.", metavar="SWEEP")],
+    sizes: Annotated[str, Option(help="Pool sizes in images. Labels alone are always run.", metavar="N,N,...")],
+    seeds: Annotated[int, Option(help="Runs for each size.", metavar="N")] = 3,
+    steps: Steps = None,
+    equal_epochs: Annotated[bool, Option("--equal-epochs", help="Give a smaller pool fewer steps.")] = False,
+    workers: Annotated[int | None, Option(help="Runs at once. Default: one for each GPU.", metavar="N")] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what the pool adds at several sizes, and forecast a larger one."""
+    datasets = {"labeled": labeled, "unlabeled": unlabeled, "val": val, "out": out}
+    how = {"sizes": sizes, "seeds": seeds, "steps": steps, "equal_epochs": equal_epochs, "settings": settings or []}
+    _run("scale", as_json, recipe, **datasets, **how, workers=workers)
+
+
+@app.command()
+def report(
+    source: Annotated[str, Argument(help="A run, labels or a sweep.")],
+    out: Annotated[str | None, Option(help="Default: report.html inside SOURCE.", metavar="FILE.html")] = None,
+    val: ValLabels = None,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page, which opens offline."""
+    _run("report", as_json, source, out=out, val=val)
 
 
 @app.command()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 MOST_LISTED = 20
+UNPRINTED = ("config", "histogram", "reliability", "caveats")  # for --json alone
 PLAIN_SECONDS = 15  # between progress lines, where there is no terminal to draw a bar on
 
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -93,23 +94,19 @@ def print_result(result: Result) -> None:
     """Lists of rows as tables, and then all else as one name and value on each line."""
     out = Console(markup=False, emoji=False, highlight=False)
     tables = {k: v for k, v in result.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
+    tables = {name: rows for name, rows in tables.items() if name not in UNPRINTED}
     for name, rows in tables.items():
-        table = Table(box=box.SIMPLE_HEAD)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for column, value in rows[0].items():
-            table.add_column(
-                column.replace("_", " "), justify="left" if isinstance(value, str) else "right", overflow="fold"
-            )
+            heading = column.replace("_percent", "_%").replace("_", "\n")
+            table.add_column(heading, justify="left" if isinstance(value, str) else "right", overflow="fold")
         shown = rows if name == "classes" else rows[:MOST_LISTED]
         for row in shown:
             table.add_row(*map(_text, row.values()))
         if len(shown) < len(rows):
             table.caption = f"and {len(rows) - len(shown)} more; --json lists all"
         out.print(table)
-    plain = {
-        k: v
-        for k, v in result.items()
-        if k not in tables and v not in (None, [], {}) and k not in ("config", "histogram")
-    }
+    plain = {k: v for k, v in result.items() if k not in tables and v not in (None, [], {}) and k not in UNPRINTED}
     width = max(map(len, plain), default=0)
     for name, value in plain.items():
         out.print(f"{name.replace('_', ' '):<{width}}  {_text(value)}", soft_wrap=True)

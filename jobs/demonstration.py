@@ -16,12 +16,13 @@ from .cluster import connect, local_gpus
 from .console import Result, note
 from .labeling import label
 from .packing import pack
+from .reporting import report
 from .scenes import CLASSES, HEIGHT, WIDTH, draw_scene
 from .statistics import stats
 from .training import train
 
 SCENES = {"labeled": 12, "val": 16, "pool": 96}
-SETTINGS = {"steps": 80, "crop": 140, "batch": 4, "head_lr_factor": 120}
+SETTINGS = {"steps": 60, "crop": 140, "batch": 4}
 PICTURED = 5
 
 
@@ -33,7 +34,7 @@ class Demo(Document):
 
 
 def demo(out: Where = "labelmill-demo") -> Result:
-    """Draw scenes, pack them, train DINOv2-S on two Ray workers, label the pool, and picture the result."""
+    """Draw scenes, pack them, train DINOv2-S on two Ray workers, label the pool, and report on the result."""
     began, root = time.monotonic(), Location.of(out)
     if not Demo.find(root):
         require_empty(root, "demo")
@@ -70,13 +71,15 @@ def demo(out: Where = "labelmill-demo") -> Result:
         labels = label(root / "run", root / "pool", root / "labels", workers=workers)
     summary = stats(root / "labels")
     _save(_picture(Dataset.open(root / "labels")), root / "result.png")
+    page = report(root / "labels", out=root / "report.html")
     return {
         "data": "synthetic",
         **{key: run[key] for key in ("steps", "last_miou", "miou")},
         "images": labels["images"],
-        **{key: summary[key] for key in ("confidence_percent", "kept_percent")},
+        **{key: summary[key] for key in ("estimated_accuracy", "confidence_percent", "kept_percent")},
         "seconds": round(time.monotonic() - began, 3),
         "picture": (root / "result.png").url,
+        "report": page["report"],
     }
 
 

@@ -15,7 +15,7 @@ from .console import Result, progress
 
 SAMPLED_SHARDS = 8
 SAMPLED_IMAGES = 64
-FILES_PER_SHARD = 4  # a tar, two tables and a piece of the index
+FILES_PER_SHARD = 5  # a tar, three tables and a piece of the index
 OTHER_REQUESTS = 3  # for a shard: the pool's piece of index is read, and its own is cleared and read
 UPLOAD_PART = 16 << 20
 

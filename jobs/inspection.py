@@ -13,22 +13,32 @@ from ..storage.index import HashLookup
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.masks import IGNORE
-from ..storage.runs import RunRecord, RunState, file_digest
+from ..storage.runs import BASELINE, Rounds, RunRecord, RunState, file_digest
+from ..storage.sweeps import SweepRecord
 from .console import Result, skipped_fields, warn
+from .forecasting import describe_sweep
+from .run_results import describe_classes, describe_gain, describe_rounds, describe_run, finished_run
 
 
 def inspect(location: Where, *, verify: bool = False) -> Result:
-    """Summarise a data set, a run, labels or a weights file. With `verify`, raise if any stored byte is wrong."""
+    """Summarise a data set, a run, a sweep, labels or a weights file. With `verify`, raise if a byte is wrong."""
     root = Location.of(location)
     problems: list[str] = []
     job = _describe_job(root)
     if run := RunRecord.find(root):
         state = RunState.find(root) or RunState()
-        result = {"kind": "run"} | describe_run(root, run, state)
-        for checkpoint in state.checkpoints if verify else ():
-            file = root / checkpoint.file
-            if not file.is_file() or file_digest(file) != checkpoint.digest:
-                problems.append(f"{file} is missing or fails its checksum")
+        result = {"kind": "run"} | describe_run(root, run, state) | {"classes": describe_classes(root, run, state)}
+        if baseline := finished_run(root / BASELINE):
+            result |= describe_gain(result, baseline)
+        problems = _damaged_checkpoints(root) if verify else []
+    elif rounds := Rounds.find(root):
+        result = {"kind": "rounds"} | describe_rounds(root, rounds)
+        runs = (root / Rounds.run(number) for number in range(rounds.rounds + 1) if verify)
+        problems = [problem for run in runs for problem in _damaged_checkpoints(run)]
+    elif sweep := SweepRecord.find(root):
+        result = {"kind": "sweep"} | describe_sweep(root, sweep)
+        folders = (SweepRecord.folder(size, seed) for size in sweep.sizes for seed in sweep.seeds if verify)
+        problems = [problem for folder in folders for problem in _damaged_checkpoints(root / folder / "run")]
     elif root.is_file():
         model = ModelFile.open(root)
         return {"kind": "weights", "digest": model.digest} | asdict(model.card)
@@ -49,6 +59,12 @@ def inspect(location: Where, *, verify: bool = False) -> Result:
     if problems:
         raise DamagedError(f"{root} is damaged: {listed(problems, 20)}. Restore those files, or make it again.")
     return result | job | ({"verified": True} if verify else {})
+
+
+def _damaged_checkpoints(run: Location) -> list[str]:
+    files = {run / checkpoint.file: checkpoint.digest for checkpoint in (RunState.find(run) or RunState()).checkpoints}
+    wrong = (file for file, digest in files.items() if not file.is_file() or file_digest(file) != digest)
+    return [f"{file} is missing or fails its checksum" for file in wrong]
 
 
 def _describe_job(root: Location) -> Result:
@@ -102,26 +118,6 @@ def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
                 f"{small.name_of(int(is_shared.argmax()))}. If one is a validation set and the other is trained on, "
                 "its scores will be too high."
             )
-
-
-def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
-    best = state.best
-    return {
-        "location": root.url,
-        **{key: run.config[key] for key in ("method", "encoder", "crop", "batch")},
-        "precision": state.precision,
-        "steps": state.step,
-        "planned_steps": run.config["steps"],
-        "labeled_images": {"seen": state.labeled_seen, "of": run.labeled.images},
-        "unlabeled_images": {"seen": state.unlabeled_seen, "of": sum(pool.images for pool in run.unlabeled)},
-        **skipped_fields(state.skipped),
-        "last_miou": {score.role: score.score for score in state.latest},
-        "best": best and {"role": best.role, "step": best.step},
-        "miou": best and best.score,
-        "training_seconds": round(state.seconds, 3),
-        "start_seconds": round(state.start_seconds, 3),
-        "config": run.config,
-    }
 
 
 def _describe_labels(root: Location, job: LabelsRecord) -> Result:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..pipeline.config import Config
-from ..pipeline.model_files import ModelFile
+from ..pipeline.model_files import ModelFile, classes_match
 from ..storage.claims import claimed
 from ..storage.documents import require_empty, require_same
 from ..storage.errors import DamagedError, UserError, check_bad_share, listed
@@ -38,14 +38,18 @@ def label(
     file, images, output = ModelFile.open(model), Pool.open(Location.of(pool)), Location.of(labels)
     for message in images.notes:
         warn(message)
+    manifest = images.dataset.manifest
+    is_true = images.dataset.is_labeled and not manifest.model
+    images.has_truth = is_true and classes_match(manifest.classes, file.card.classes)
     job = LabelsRecord(
         model=file.location.url,
         model_digest=file.digest,
         task=file.card.task,
         classes=file.card.classes,
-        parts=["image", "mask", *(["confidence"] if config.confidence_scale else [])],
+        parts=["image", "mask", *(["confidence"] if config.confidence_scale else []), *["truth"] * images.has_truth],
         config=config.used_by("label"),
-        defining=config.defining("label"),
+        defining=config.defining("label") | {"whether the pool has masks": images.has_truth},
+        views=config.views(file.card),
         pool=images.location.url,
         pool_images=len(images),
     )
@@ -67,6 +71,8 @@ def label(
         finished = _finished(output, job)
         work.units, work.files = list(images.todo(finished, limit)), [*work.files, claim.file]
         job.save(output)
+        if reference := file.reference:
+            reference.save(output, file.digest)
         finished.clear_the_rest()
         total, todo = min(len(images), limit or len(images)), sum(unit.images for unit in work.units)
         set_aside, skipped = [], {}

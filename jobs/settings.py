@@ -16,6 +16,10 @@ MAX_RECIPE_BYTES = 64 << 10
 MAX_RECIPE_DEPTH = 8
 
 
+def read_training(recipe: Where | None, settings: Settings | None, steps: int | None) -> dict[str, Any]:
+    return read_recipe(recipe) | read_settings(settings) | ({} if steps is None else {"steps": steps})
+
+
 def read_settings(settings: Settings | None) -> dict[str, Any]:
     if isinstance(settings, Mapping):
         return dict(settings)

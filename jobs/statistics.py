@@ -1,23 +1,134 @@
 """`labelmill stats`."""
 
-from ..pipeline.statistics import COLUMNS, summarise
-from ..storage.ahead import map_ahead
-from ..storage.documents import read_table
+import numpy as np
+
+from ..pipeline.labelled_pool import LabelledPool
+from ..pipeline.model_files import ModelFile
+from ..pipeline.similarity import SHIFT_SAMPLE, is_shifted
+from ..pipeline.statistics import COLUMNS, summarise, threshold_bin
+from ..pipeline.trust import LEAST_IMAGES, Judged, held_out, reliability
 from ..storage.errors import UserError
-from ..storage.labels import Finished, LabelsRecord, statistics_file
 from ..storage.location import Location, Where
+from ..storage.runs import Rounds, RunRecord
+from ..storage.statistics import BINS
 from .console import Result, warn
 
+MOST_NAMED = 100
+UNLIKE = (
+    "The pool looks unlike the validation set, so the estimated accuracy and the precisions do not hold for it. "
+    "Label a random sample of the pool, and validate on that."
+)
 
-def stats(labels: Where, *, threshold: float = 0.95) -> Result:
-    """Class shares, confidence, entropy, and the share of pixels that `threshold` keeps."""
+
+def stats(
+    labels: Where,
+    *,
+    threshold: float = 0.95,
+    precision: float | None = None,
+    val: Where | None = None,
+    similar: bool = False,
+) -> Result:
+    """A labelled pool's class shares and confidence, and how accurate that is. For a run, the latter alone."""
     root = Location.of(labels)
-    job = LabelsRecord.find(root)
-    if job is None:
-        raise UserError(f"{root} holds no labels. Give the output of `labelmill label`.")
-    finished = Finished.read(root, job)
+    if root.is_file() or RunRecord.find(root) or Rounds.find(root):
+        return _of_model(ModelFile.open(root), threshold, precision, val is not None or similar)
+    result = describe_pool(open_pool(root, val), threshold, precision, similar)
+    for caveat in result["caveats"]:
+        warn(caveat)
+    return result
+
+
+def open_pool(labels: Where, val: Where | None = None) -> LabelledPool:
+    pool = LabelledPool.open(Location.of(labels))
+    if not len(pool):
+        raise UserError(f"{pool.finished.root} holds no labelled image yet. Run its `labelmill label` again.")
+    return pool if val is None else pool.validated_by(LabelledPool.open(Location.of(val)))
+
+
+def judged_for(pool: LabelledPool) -> Judged | str:
+    """The validation set's predictions, made as the pool's were. Or else why there are none."""
+    mend = "Label a labelled set with the same model and settings, and give that output as --val."
+    if not pool.reference or "truth" not in pool.reference.tables:
+        return f"Confidence is not accuracy, and these weights came without results on a validation set. {mend}"
+    if pool.reference.views != pool.finished.job.views:
+        return f"The run validated with other inference, flip or scales, so its accuracy does not carry over. {mend}"
+    return Judged.of(pool.reference.tables["images"], pool.reference.tables["truth"])
+
+
+def describe_pool(pool: LabelledPool, threshold: float, precision: float | None, similar: bool) -> Result:
+    finished, job, caveats = pool.finished, pool.finished.job, []
     if not finished.is_complete:
-        warn(f"Only {finished.images} of the pool's {job.pool_images} images are labelled so far.")
-    files = (root / statistics_file("classes", number) for number in finished.notes)
-    tables = map_ahead(lambda file: read_table(file, COLUMNS), files, threads=4)
-    return {"images": finished.images, "skipped": len(finished.skipped)} | summarise(tables, job.classes, threshold)
+        caveats.append(f"Only {finished.images} of the pool's {job.pool_images} images are labelled so far.")
+    tables = (table for (table,) in finished.tables(("classes", COLUMNS)))
+    result: Result = {"images": finished.images, "skipped": len(finished.skipped)}
+    result |= summarise(tables, job.classes, threshold)
+    judged, val = judged_for(pool), pool.known("embeddings")
+    result |= dict.fromkeys(("estimated_accuracy", "estimated_accuracy_interval"))
+    if isinstance(judged, str) or val is None:
+        if precision is not None:
+            raise UserError(f"--precision cannot be met. {judged}")
+        caveats.append(judged)
+    else:
+        held = describe_held_out(judged, job.classes, threshold, precision)
+        result |= held | {"classes": [a | b for a, b in zip(result["classes"], held["classes"], strict=True)]}
+        pixels = pool.column("pixels").astype(float)
+        estimate = judged.estimate_accuracy(result["confidence_percent"] / 100, pixels.sum() ** 2 / (pixels @ pixels))
+        if estimate is None:
+            caveats.append(f"Estimating the pool's accuracy takes a validation set of {LEAST_IMAGES} images or more.")
+        else:
+            result["estimated_accuracy"] = estimate.value
+            result["estimated_accuracy_interval"] = {"low": estimate.low, "high": estimate.high}
+        result["unlike_validation"] = is_shifted(val, pool.sample(SHIFT_SAMPLE))
+        caveats += [UNLIKE] * result["unlike_validation"]
+    if similar:
+        result |= _describe_likeness(pool)
+        if result.get("leaked"):
+            caveats.append(
+                f"{result['leaked']} pool images nearly repeat validation images. If the model was trained on this "
+                "pool, its validation scores are too high. `labelmill select` leaves them out."
+            )
+    return result | {"caveats": caveats}
+
+
+def describe_held_out(judged: Judged, classes: list[str], threshold: float, precision: float | None) -> Result:
+    """Precision and coverage on the validation set: at `threshold`, and at each class's own for a wanted precision."""
+    if precision is not None and not 0 < precision < 1:
+        raise UserError(f"--precision {precision:g} is not a share between 0 and 1. Write it as in 0.98.")
+    first, (every, correct) = threshold_bin(threshold), judged.by_class(len(classes))
+    rows = [{"class": name} | held_out(every[n], correct[n], first) for n, name in enumerate(classes)]
+    for number, own in enumerate(judged.thresholds(precision, len(classes)) if precision else ()):
+        coverage = held_out(every[number], correct[number], own)["coverage"]
+        rows[number] |= {"own_threshold": None if own is None else own / BINS, "own_coverage": coverage}
+    pixels, right = every.sum(0), correct.sum(0)
+    overall = {
+        "validation_images": len(judged.confidence),
+        "validation_accuracy": held_out(pixels, right, 0)["precision"],
+    }
+    return overall | held_out(pixels, right, first) | {"classes": rows, "reliability": reliability(pixels, right)}
+
+
+def _of_model(model: ModelFile, threshold: float, precision: float | None, needs_pool: bool) -> Result:
+    if needs_pool:
+        raise UserError(f"--val and --similar apply to labels, and {model.location} is a model. Leave them out.")
+    if not (reference := model.reference) or "truth" not in reference.tables:
+        raise UserError(f"{model.location} is not the best model of a run with --val. Give such a run, or labels.")
+    judged = Judged.of(reference.tables["images"], reference.tables["truth"])
+    return {"threshold": threshold} | describe_held_out(judged, model.card.classes, threshold, precision)
+
+
+def _describe_likeness(pool: LabelledPool) -> Result:
+    """Counts, and the first images of each kind by name."""
+    dataset, original = pool.finished.dataset, pool.duplicate_of()
+    repeats = np.flatnonzero(original >= 0)
+    pairs = zip(dataset.names(repeats[:MOST_NAMED]), dataset.names(original[repeats[:MOST_NAMED]]), strict=True)
+    result: Result = {"duplicates": len(repeats), "duplicate_images": [{"name": a, "repeats": b} for a, b in pairs]}
+    if pool.reference and pool.leak_of is not None:
+        leaks = np.flatnonzero(pool.leak_of >= 0)
+        theirs = pool.reference.tables["embeddings"]["name"].take(pool.leak_of[leaks[:MOST_NAMED]]).to_pylist()
+        pairs = zip(dataset.names(leaks[:MOST_NAMED]), theirs, strict=True)
+        result |= {"leaked": len(leaks), "leaked_images": [{"name": a, "validation_image": b} for a, b in pairs]}
+    if pool.distance is not None:
+        far = np.argsort(-pool.distance)[: np.count_nonzero(pool.distance > 1)]
+        pairs = zip(dataset.names(far[:MOST_NAMED]), pool.distance[far].tolist(), strict=False)
+        result |= {"far_from_labeled": len(far), "far_images": [{"name": a, "distance": b} for a, b in pairs]}
+    return result

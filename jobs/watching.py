@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +13,8 @@ from .console import Bar, note, progress, warn
 
 
 class Watcher:
-    def __init__(self, config: Fitted, claim: Claim, stack: ExitStack) -> None:
-        self._config, self._claim, self._stack = config, claim, stack
+    def __init__(self, config: Fitted, claim: Claim, stack: ExitStack, on_step: Callable[[int], object] | None) -> None:
+        self._config, self._claim, self._stack, self._on_step = config, claim, stack, on_step
         self._bar: Bar | None = None
         self.start: int | None = None  # the step at which this command took the run up
         self.is_stopping = False
@@ -22,9 +22,14 @@ class Watcher:
     def show(self, event: Event) -> bool:
         """Returns whether the run should save and stop."""
         config, content = self._config, event.content
-        if event.kind == "start":
+        if event.kind == "start" and self.start is None:
+            self.start = content["step"]
+        if self._on_step and event.kind != "warning":
+            if event.kind == "step":
+                self._claim.report("Training", content[-1]["step"], config.steps, 0)
+                self._on_step(content[-1]["step"])
+        elif event.kind == "start":
             step = content["step"]
-            self.start = step if self.start is None else self.start
             burn_in = f", the first {config.burn_in} on labels alone" if config.burn_in else ""
             note(
                 f"{config.method} with {config.encoder}: {config.steps} steps{burn_in}; crop {config.crop}, batch "
@@ -36,6 +41,8 @@ class Watcher:
             row = content[-1]
             kept = "labels alone" if row.get("kept") is None else f"kept {row['kept']:.0%}"
             self._bar.show(row["step"], f"loss {row['loss']:.3f}, {kept}")
+        elif event.kind == "probe":
+            note("Fitting a linear probe to start from.")
         elif event.kind == "val":
             scores = ", ".join(f"{score:.2f} ({role})" for role, score in content["scores"].items())
             note(f"Step {content['step']}: mIoU {scores}")

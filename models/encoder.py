@@ -35,6 +35,13 @@ class Encoder(nn.Module):
             fresh = timm.create_model(self.architecture.timm_name, **(self.architecture.changes or {}))
             self.vit.load_state_dict(fresh.state_dict())
 
+    def freeze(self, share: float) -> None:
+        """Stop training this share of the blocks, from the first on, and all that comes before them."""
+        frozen = int(share * len(self.vit.blocks))
+        self.requires_grad_(not frozen)
+        for part in (*self.vit.blocks[frozen:], self.vit.norm) if share < 1 else ():
+            part.requires_grad_()
+
     def forward(self, images: Tensor) -> list[Tensor]:
         """Normalised (B, 3, H, W) to four channels-last maps of (B, D, H/14, W/14)."""
         vit = self.vit

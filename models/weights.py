@@ -28,6 +28,7 @@ class ModelCard:
     classes: list[str]
     crop: int
     inference: str = "auto"
+    probe: bool = False  # whether a linear classifier on the last layer adds to the head
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     role: str = "student"

@@ -8,25 +8,36 @@ from safetensors.torch import load_file
 from ..models.weights import ModelCard, read_fields, save_tensors, save_weights
 from ..storage.errors import DamagedError
 from ..storage.location import Location, is_partial
-from ..storage.runs import BEST, LAST, PRETRAINED, Checkpoint, RunState, file_digest
+from ..storage.references import REFERENCE_FILES, Reference
+from ..storage.runs import BEST, LAST, PRETRAINED, Checkpoint, RunState, file_digest, snapshot_file
 from .learner import Learner
 
 
-def save(run: Location, state: RunState, learner: Learner, card: ModelCard) -> None:
-    """Store the learner as it is after `state.step` steps, then drop the checkpoints that are no longer kept."""
+def leading_role(state: RunState, learner: Learner) -> str:
+    return state.latest[0].role if state.latest else "student" if learner.config.method == "supervised" else "teacher"
+
+
+def save(run: Location, state: RunState, learner: Learner, card: ModelCard, reference: Reference | None) -> None:
+    """Store the learner as it is after `state.step` steps, then drop what is no longer kept.
+
+    A `reference` describes the leading model at this step, and replaces the earlier one.
+    """
     checkpoint = Checkpoint(step=state.step, digest="")
     with (run / checkpoint.file).writing() as path:
         save_tensors(path, "checkpoint", learner.state(), {"step": state.step})
         checkpoint.digest = file_digest(Location(str(path)))
 
-    leader = state.latest[0] if state.latest else None
-    role = leader.role if leader else "student" if learner.config.method == "supervised" else "teacher"
-    score = leader.score if leader and leader.step == state.step else None
-    for name in [LAST, BEST] if state.best and state.best.step == state.step else [LAST]:
+    role = leading_role(state, learner)
+    score = state.latest[0].score if state.latest and state.latest[0].step == state.step else None
+    names = [LAST, *([BEST] if state.best and state.best.step == state.step else [])]
+    for name in names + ([snapshot_file(state.step)] if state.step in learner.config.snapshot_steps else []):
         with (run / name).writing() as path:
             save_weights(
                 path, replace(card, role=role, step=state.step, score=score), learner.models[role].state_dict()
             )
+            if reference and name == LAST:
+                state.reference = file_digest(Location(str(path)))
+                reference.save(run, state.reference)
 
     earlier = [kept for kept in state.checkpoints if kept.step < state.step]
     state.checkpoints = [*earlier, checkpoint][-learner.config.keep_checkpoints :]
@@ -35,11 +46,14 @@ def save(run: Location, state: RunState, learner: Learner, card: ModelCard) -> N
     for file in run.files():
         is_ours = (
             re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name)
+            or (REFERENCE_FILES.fullmatch(file.name) and file.name.split("/")[1] != state.reference)
             or file.name == PRETRAINED
             or is_partial(file.name)
         )
         if is_ours and file.name not in kept:
             (run / file.name).delete()
+            if REFERENCE_FILES.fullmatch(file.name):
+                (run / file.name).parent.remove_if_empty()
 
 
 def restore(run: Location, state: RunState, learner: Learner) -> int:

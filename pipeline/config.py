@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
 from ..models.catalog import ENCODERS, PATCH
+from ..models.weights import ModelCard
 from ..storage.errors import MAX_BAD, UserError, unknown
+from .default_recipe import Data, choose
 from .methods import METHODS
 
 Command = Literal["train", "eval", "label"]
-PAPER_CROP = 518
 MAX_SCALE = 4
-PAPER_EMA = 0.996
 COMPILE_FROM = 1000  # steps or images: a shorter job does not repay compiling
 
 
@@ -39,15 +39,22 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     method: str = _key(
-        "unimatch-v2", "`unimatch-v2`, `fixmatch` or `supervised`. With no pool the default is `supervised`"
+        "unimatch-v2",
+        "`unimatch-v2`, `fixmatch`, `self-training` (the default on stored labels) or `supervised` (without a pool)",
     )
     encoder: str = _key("dinov2-small", "`dinov2-small`, `-base`, `-large` or `-giant`; `tiny-untrained` for trials")
     freeze_encoder: bool = _key(False, "Train the head alone")
+    frozen_share: float | None = _key(
+        None, "The share of the encoder's first blocks that are not trained. Auto: 0.5 falling to 0", ge=0, lt=1
+    )
     crop: int | None = _key(
         None, "Side of a training crop, a multiple of 14. Auto: the images' median short side, up to 518", gt=0
     )
     batch: int = _key(
         8, "Images per step and stream, over all workers. `supervised` takes twice as many labelled ones", gt=0
+    )
+    labeled_ratio: int | None = _key(
+        None, "Labelled crops for each unlabelled one, in a step with the pool. Auto: 2 in short runs, else 1", gt=0
     )
     group: int = _key(2, "Slots that CutMix and OHEM treat together. A worker holds whole groups", ge=2)
     steps: int | None = _key(
@@ -55,14 +62,34 @@ class Config(BaseModel):
     )
     epochs: int = _key(20, "Passes over the pools (or the labelled set, without one) when `steps` is auto", gt=0)
     min_steps: int = _key(1000, "The shortest run when `steps` is auto", gt=0)
-    burn_in: int | None = _key(None, "First steps on labels alone. Auto: half the run, and at most 500", ge=0)
-    lr: float = _key(5e-6, "The encoder's first learning rate. It falls as (1 - t/T)^0.9", gt=0)
-    head_lr_factor: float = _key(40.0, "The head's learning rate as a multiple of `lr`", gt=0)
+    probe: bool | None = _key(None, "Start from a linear classifier on the encoder. Auto: in all but long runs")
+    burn_in: int | None = _key(None, "First steps on labels alone. Auto: half of a short run, and at most 500", ge=0)
+    balance: float | None = _key(
+        None, "The power of the class prior that is taken out of the predictions. Auto: 0.45 falling to 0", ge=0, le=1
+    )
+    rescale: float | None = _key(
+        None, "Images are enlarged or reduced by up to this factor. Auto: 1.5 rising to 2", ge=1, le=MAX_SCALE
+    )
+    lr: float | None = _key(
+        None, "The encoder's first learning rate, which falls as (1 - t/T)^0.9. Auto: 1.5e-5 falling to 5e-6", gt=0
+    )
+    head_lr_factor: float | None = _key(
+        None, "The head's learning rate as a multiple of `lr`. Auto: 70 falling to 40", gt=0
+    )
     weight_decay: float = _key(0.01, "AdamW's weight decay", ge=0)
     ema: float | None = _key(
         None, "The teacher's largest decay. Auto: a memory of 1/20 of the run, up to 0.996", ge=0, lt=1
     )
-    threshold: float = _key(0.95, "The confidence at which a pseudo-label is trained on", ge=0, le=1)
+    teacher_scale: float | None = _key(
+        None, "The teacher sees its crop enlarged by this factor. Auto: 1.5 falling to 1", ge=0.25, le=MAX_SCALE
+    )
+    threshold: float | None = _key(
+        None, "The confidence at which a pseudo-label is trained on. Auto: 0.6 rising to 0.95; 0 if stored", ge=0, le=1
+    )
+    steer: bool | None = _key(
+        None, "Pull back a class whose share of the pseudo-labels halves or doubles. Auto: in all but long runs"
+    )
+    snapshots: int = _key(0, "Also keep the weights at so many evenly spaced steps", ge=0, le=100)
     ohem: bool = _key(False, "Train on the hard labelled pixels only")
     ohem_threshold: float = _key(0.7, "A pixel is hard when its true class has at most this probability", gt=0, le=1)
     ohem_min_kept: int = _key(200_000, "The fewest pixels that OHEM keeps in a group", gt=0)
@@ -171,24 +198,21 @@ class Config(BaseModel):
         """The settings that must match for the command to continue an output."""
         return {name: value for name, value in self.used_by(command).items() if not self.traits(name)["execution"]}
 
+    def views(self, card: ModelCard) -> dict[str, Any]:
+        """What shapes a model's confidence."""
+        return {"inference": self.inference or card.inference, "flip": self.flip, "scales": self.scales}
+
     def for_images(self, count: int) -> Self:
         """Choose what was left to a job that predicts on so many images."""
         return self.model_copy(update={"compile": count >= COMPILE_FROM if self.compile is None else self.compile})
 
-    def fitted(self, epoch_images: int, short_side: int) -> "Fitted":
+    def fitted(self, data: Data, has_teacher: bool = False) -> "Fitted":
         """Choose what was left to the job from the data and the run's length."""
-        steps = self.steps or max(self.min_steps, self.epochs * (epoch_images // self.batch))
-        if self.burn_in and self.burn_in >= steps and self.method != "supervised":
-            raise UserError(f"burn_in={self.burn_in} leaves none of the {steps} steps for the pool. Lower it.")
-        chosen = {
-            "steps": steps,
-            "crop": min(PAPER_CROP, max(2 * PATCH, short_side // PATCH * PATCH)),
-            # A young teacher's labels do harm, and so does a teacher that remembers most of a short run.
-            "burn_in": 0 if self.method == "supervised" else min(steps // 2, 500),
-            "ema": round(min(PAPER_EMA, max(0.0, 1 - 20 / steps)), 6),
-            "validate_every": max(200, math.ceil(steps / 10)),
-        }
-        return Fitted.model_validate(self.model_dump() | chosen | self.model_dump(exclude_none=True))
+        asked = self.model_dump(exclude_none=True)
+        config = Fitted.model_validate(choose(asked, data, has_teacher) | asked)
+        if config.burn_in >= config.steps and config.method != "supervised":
+            raise UserError(f"burn_in={config.burn_in} leaves none of the {config.steps} steps for the pool. Lower it.")
+        return config
 
 
 class Fitted(Config):
@@ -196,13 +220,27 @@ class Fitted(Config):
 
     steps: int  # type: ignore
     crop: int  # type: ignore
+    probe: bool  # type: ignore
     burn_in: int  # type: ignore
+    balance: float  # type: ignore
+    rescale: float  # type: ignore
+    teacher_scale: float  # type: ignore
+    threshold: float  # type: ignore
+    frozen_share: float  # type: ignore
+    labeled_ratio: int  # type: ignore
+    lr: float  # type: ignore
+    head_lr_factor: float  # type: ignore
+    steer: bool  # type: ignore
     ema: float  # type: ignore
     validate_every: int  # type: ignore
 
     @classmethod
     def traits(cls, name: str) -> Any:
         return Config.traits(name)
+
+    @property
+    def snapshot_steps(self) -> list[int]:
+        return [max(1, self.steps * number // self.snapshots) for number in range(1, self.snapshots + 1)]
 
     def uses_pool(self, step: int) -> bool:
         return self.method != "supervised" and step >= self.burn_in

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..storage.ahead import held_back, in_background, map_ahead
-from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError
 from ..storage.images import decode_pixels
 from ..storage.index import Sample
+from ..storage.statistics import Statistics, named
 from .tasks import Predictor, Task
 
 R = TypeVar("R")
@@ -92,19 +92,30 @@ class Tally:
     total: Any = 0
     images: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
+    statistics: list[Statistics] = field(default_factory=list)  # of each image, where they were asked for
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.total + other.total, self.images + other.images, self.skipped | other.skipped)
+        skipped, statistics = self.skipped | other.skipped, self.statistics + other.statistics
+        return Tally(self.total + other.total, self.images + other.images, skipped, statistics)
 
 
 def evaluate(
-    task: Task, predictor: Predictor, dataset: Dataset, rows: range, classes: list[str], threads: int
+    task: Task,
+    predictor: Predictor,
+    samples: Iterator[Sample],
+    classes: list[str],
+    threads: int,
+    describes: bool = False,
 ) -> Tally:
+    def finish(prediction: Any, sample: Sample) -> tuple[Any, Statistics]:
+        statistics = task.statistics(prediction, sample.parts["mask"], classes) if describes else {}
+        return task.tally(prediction, sample, classes), named(statistics, sample.row.key, sample.row.name)
+
     tally = Tally()
-    samples = dataset.scan(dataset.manifest.parts[:2], rows.start, rows.stop)
-    for sample, outcome in predict_all(predictor, samples, lambda p, s: task.tally(p, s, classes), threads):
+    for sample, outcome in predict_all(predictor, samples, finish, threads):
         if isinstance(outcome, BadImageError):
             tally.skipped[sample.row.name] = str(outcome)
         else:
-            tally.total, tally.images = tally.total + outcome, tally.images + 1
+            tally.total, tally.images = tally.total + outcome[0], tally.images + 1
+            tally.statistics += [outcome[1]] if describes else []
     return tally

@@ -27,13 +27,28 @@ def lr_factor(step: int, steps: int) -> float:
 
 
 class Learner:
-    def __init__(self, network: Any, config: Fitted, worker: Worker, precision: Precision, compiled: bool) -> None:
-        """`network` has an `encoder` and a `head`. Every worker starts from rank 0's weights."""
+    def __init__(
+        self,
+        network: Any,
+        config: Fitted,
+        worker: Worker,
+        precision: Precision,
+        compiled: bool,
+        log_prior: Tensor,
+        frozen_teacher: nn.Module | None = None,
+    ) -> None:
+        """`network` has an `encoder` and a `head`. Every worker starts from rank 0's weights.
+
+        A frozen teacher gives the pseudo-labels. The EMA is kept all the same, because it often scores best.
+        """
         self.config, self.worker = config, worker
+        self._log_prior, self._frozen_teacher = log_prior, frozen_teacher
+        self._memory: dict[str, Tensor] = {}
+        self.by_class: Tensor | None = None  # the latest step's
         self.precision: Precision = precision
         self._compiled, self._scale = compiled, LossScale(worker.device, precision == "fp16")
         self.student: Any = network.to(worker.device, memory_format=torch.channels_last)
-        self.student.encoder.requires_grad_(not config.freeze_encoder)
+        self.student.encoder.freeze(1 if config.freeze_encoder else config.frozen_share)
         self.student.encoder.recomputes = config.recompute
         self._trained = {name: p for name, p in self.student.named_parameters() if p.requires_grad}
         self._student_flat = _flatten(list(self._trained.values()))
@@ -61,10 +76,12 @@ class Learner:
     def step(self, number: int, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch. Returns each metric's numerator and denominator, still on the device."""
         config = self.config
-        step = Step(config, batch, self.teacher, self.worker, self._compiled)
+        teacher = self._frozen_teacher or self.teacher
+        step = Step(config, batch, teacher, self.worker, self._log_prior, number, self._compiled, self._memory)
         with self.worker.autocast(self.precision):
             terms = load_method(config.method if config.uses_pool(number) else "supervised")(step)
         self._backward(step, terms)
+        self.by_class = step.by_class
 
         norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained.values()]) / self._scale.factor
         is_finite = norm.isfinite()
@@ -107,6 +124,7 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         tensors = {f"student.{name}": tensor for name, tensor in self.student.state_dict().items()}
         tensors["loss_scale"] = self._scale.state
+        tensors |= {f"memory.{name}": tensor for name, tensor in self._memory.items()}
         for name, parameter in self._trained.items():
             tensors[f"teacher.{name}"] = self.teacher.get_parameter(name)
             tensors |= {f"{slot}.{name}": tensor for slot, tensor in self.optimizer.state[parameter].items()}
@@ -116,6 +134,8 @@ class Learner:
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         if bool(tensors["loss_scale"][0] > 1) == (self.precision == "fp16"):  # unless the precision has changed
             self._scale.state.copy_(tensors["loss_scale"])
+        remembered = (name for name in tensors if name.startswith("memory."))
+        self._memory = {name.partition(".")[2]: tensors[name].to(self.worker.device, copy=True) for name in remembered}
         self.student.load_state_dict({name: tensors[f"student.{name}"] for name in self.student.state_dict()})
         for name, parameter in self._trained.items():
             self.teacher.get_parameter(name).copy_(tensors[f"teacher.{name}"])

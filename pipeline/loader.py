@@ -1,15 +1,17 @@
 """One worker's batches: read by byte range and cropped on threads, ahead of need."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..storage.ahead import REMOTE_THREADS, held_back
+from ..storage.ahead import REMOTE_THREADS, held_back, map_ahead
 from ..storage.dataset import Dataset, SpanIndex
 from ..storage.errors import BadImageError, DamagedError, UserError
 from ..storage.index import Sample, read_samples
@@ -23,7 +25,7 @@ SAMPLES_AHEAD = 64
 STAND_IN_TRIES = 100
 
 Reference = tuple[int, int, int]  # a sample's stream, data set and row
-WeakView = Callable[[Sample, int, np.random.Generator], dict[str, np.ndarray]]
+WeakView = Callable[[Sample, int, np.random.Generator, float], dict[str, np.ndarray]]
 
 
 @dataclass
@@ -49,7 +51,9 @@ class Feed:
     def __init__(self, datasets: Sequence[Dataset], purpose: Purpose, config: Fitted, view: WeakView) -> None:
         self.datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
         is_labeled = purpose == Purpose.LABELED
-        self._spans = [SpanIndex(dataset, dataset.manifest.parts if is_labeled else ["image"]) for dataset in datasets]
+        parts = [part for part in datasets[0].manifest.parts if all(part in d.manifest.parts for d in datasets)]
+        parts = parts[:2] if is_labeled else parts[:3] if config.method == "self-training" else parts[:1]
+        self._spans = [SpanIndex(dataset, parts) for dataset in datasets]
         weights = None if is_labeled else config.pool_weights
         self.stream = Stream([len(dataset) for dataset in datasets], weights, (config.seed, int(purpose)))
         is_cached = is_labeled and self._spans[0].total_bytes <= CACHED_BYTES
@@ -67,7 +71,7 @@ class Feed:
             try:
                 return Drawn(
                     (int(self._purpose), source, row),
-                    self._view(self._sample(source, row), self._config.crop, rng),
+                    self._view(self._sample(source, row), self._config.crop, rng, self._config.rescale),
                     bad,
                 )
             except (BadImageError, DamagedError) as error:
@@ -97,12 +101,19 @@ class Loader:
         """How many labelled and unlabelled samples the first `steps` steps take, over all workers."""
         config = self._config
         with_pool = 0 if config.method == "supervised" else max(0, steps - config.burn_in)
-        return config.batch * (2 * steps - with_pool), config.batch * with_pool
+        return config.batch * (2 * (steps - with_pool) + config.labeled_ratio * with_pool), config.batch * with_pool
 
     def distinct(self, steps: int) -> tuple[int, int]:
         """How many different labelled and unlabelled images those are."""
         counts = [feed.stream.distinct(draws) for feed, draws in zip(self._feeds, self.draws(steps), strict=False)]
         return counts[0], sum(counts[1:])
+
+    def first_views(self, purpose: Purpose, count: int, each: int) -> Iterator[dict[str, Tensor]]:
+        """Crops of a stream's first samples, `each` at a time and the same on any worker, with their `source`."""
+        feed, unused_step = self._feeds[purpose], self._config.steps
+        drawn = map_ahead(lambda slot: feed.draw(unused_step, slot, slot), range(count), self._threads)
+        while some := list(islice(drawn, each)):
+            yield self._stack(some) | {"source": torch.tensor([one.sample for one in some])}
 
     def batches(self, start: int) -> Generator[Batch, None, None]:
         """The batches of steps `start` onwards, on the worker's device."""

@@ -36,8 +36,8 @@ class MetricLog:
             if isinstance(value, float):
                 self._board.add_scalar(f"val_{role}/{name}", value, step)
 
-    def flush(self, step: int) -> None:
-        for kind, rows in self._rows.items():
+    def flush(self, step: int, by_class: list[dict[str, Any]]) -> None:
+        for kind, rows in (self._rows | {"classes": by_class}).items():
             if rows:
                 table = pa.Table.from_pylist(rows)
                 fields = [f.with_type(pa.float64()) if pa.types.is_null(f.type) else f for f in table.schema]

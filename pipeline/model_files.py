@@ -6,6 +6,7 @@ from ..models.weights import ModelCard, WeightsError, read_card
 from ..storage.dataset import Dataset
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
+from ..storage.references import Reference
 from ..storage.runs import BEST, LAST, RunRecord, file_digest
 from ..storage.sources.lists import numbered_classes
 
@@ -31,14 +32,24 @@ class ModelFile:
         except WeightsError as error:
             raise UserError(f"{file} {error}. Give a run, or its {BEST} or {LAST}.") from error
 
+    @property
+    def reference(self) -> Reference | None:
+        """What these very weights made of the validation set and the labelled set, if they lie in their run."""
+        return Reference.find(self.location.parent, self.digest)
+
+
+def classes_match(theirs: list[str], classes: list[str]) -> bool:
+    """Classes without names match by number."""
+    is_unnamed = theirs == numbered_classes(len(theirs)) or classes == numbered_classes(len(classes))
+    return theirs == classes or (is_unnamed and len(theirs) <= len(classes))
+
 
 def require_truth(dataset: Dataset, classes: list[str], owner: str) -> None:
-    """Refuse a data set that cannot score a model of these classes. Classes without names match by number."""
+    """Refuse a data set that cannot score a model of these classes."""
     if not dataset.is_labeled:
         raise UserError(f"{dataset.location} has no masks to score against. Pack it again with --masks or --list.")
     theirs = dataset.manifest.classes
-    is_unnamed = theirs == numbered_classes(len(theirs)) or classes == numbered_classes(len(classes))
-    if theirs != classes and not (is_unnamed and len(theirs) <= len(classes)):
+    if not classes_match(theirs, classes):
         raise UserError(
             f"{dataset.location} has {len(theirs)} classes ({listed(theirs, 25)}), and {owner} has {len(classes)} "
             f"({listed(classes, 25)}). Pack both with the same --classes, --ignore and --map."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,16 +37,24 @@ class Monitor:
         columns: list[str],
         warn: Callable[[str], None],
         name_of: Callable[[Reference], str],
+        pools: int,
+        on_classes: Callable[[int, np.ndarray], None],
     ) -> None:
         self._config, self._worker, self._columns, self._warn = config, worker, columns, warn
-        self._name_of = name_of
+        self._name_of, self._pools, self._on_classes = name_of, pools, on_classes
+        self._by_class: dict[int, Tensor] = {}
         self._entries: list[_Entry] = []
         self._ratios: list[Tensor] = []
         self._non_finite: list[list[str]] = []
         self._zero_kept = 0
         self.bad: dict[str, str] = {}
 
-    def add(self, step: int, ratios: dict[str, Tensor], batch: Batch, seconds: float, waited: float) -> None:
+    def add(
+        self, step: int, ratios: dict[str, Tensor], batch: Batch, seconds: float, waited: float, by_class: Tensor | None
+    ) -> None:
+        if by_class is not None:
+            pools = self._worker.upload([np.array(pool) for _, pool, _ in batch.samples[-len(by_class) :]])
+            self._by_class[step] = by_class.new_zeros(self._pools, *by_class.shape[1:]).index_add_(0, pools, by_class)
         self._entries.append(_Entry(step, list(ratios), batch.samples, batch.bad, seconds, waited))
         self._ratios += ratios.values()
 
@@ -61,7 +70,11 @@ class Monitor:
             row["seconds"], row["data_seconds"] = entries[0].seconds, max(entry.waited for entry in entries)
             self._check(row, entries)
             rows.append(row)
-        self._entries, self._ratios = [], []
+        if self._by_class:
+            totals = self._worker.total(torch.stack(list(self._by_class.values()))).cpu().numpy()
+            for step, total in zip(self._by_class, totals, strict=True):
+                self._on_classes(step, total)
+        self._entries, self._ratios, self._by_class = [], [], {}
         return rows
 
     def _check(self, row: dict[str, Any], entries: tuple[_Entry, ...]) -> None:

@@ -7,6 +7,7 @@ from ..models.weights import ModelCard
 from ..storage.dataset import Dataset
 from ..storage.location import Location
 from .config import Fitted
+from .model_files import ModelFile
 
 
 @dataclass
@@ -18,16 +19,18 @@ class Plan:
     labeled: Dataset
     pools: list[Dataset]
     val: Dataset | None
+    teacher: ModelFile | None = None  # a frozen one, in place of the EMA
     pretrained: Location | None = None  # the encoder's first weights, where the workers can read them
 
     @property
     def card(self) -> ModelCard:
         config, manifest = self.config, self.labeled.manifest
-        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, config.inference or "auto")
+        inference = config.inference or "auto"
+        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, inference, config.probe)
 
 
 class Event(NamedTuple):
     """What rank 0 tells whoever started the run, in plain types. The answer says whether to save and stop."""
 
-    kind: str  # start, step, val or warning
+    kind: str  # probe, start, step, val or warning
     content: Any

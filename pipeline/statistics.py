@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..storage.errors import UserError
-from ..storage.labels import BINS
+from ..storage.statistics import BINS, matrix
 
 COLUMNS = ["class_id", "pixels", "confidence", "entropy", "histogram"]
 
@@ -25,7 +25,7 @@ def summarise(tables: Iterable[pa.Table], classes: list[str], threshold: float) 
     histogram, sums = np.zeros(BINS, np.int64), np.zeros((5, count))
     for table in tables:
         ids, pixels, confidence, entropy = (table[name].to_numpy() for name in COLUMNS[:4])
-        bins = table["histogram"].combine_chunks().flatten().to_numpy().reshape(-1, BINS)
+        bins = matrix(table, "histogram")
         histogram += bins.sum(0)
         weights = (None, pixels, pixels * confidence, pixels * entropy, bins[:, first_kept:].sum(1))
         sums += [np.bincount(ids, weight, count) for weight in weights]

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from ..models.openvino import compile_network, is_available
+from ..models.openvino import CompiledNetwork, is_available
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError, UserError
 from ..storage.index import Sample, read_samples
@@ -20,7 +20,7 @@ from ..storage.location import Location
 from ..storage.pools import Unit
 from ..storage.runs import file_digest
 from .config import Config
-from .hardware import DTYPES, Worker, reuse_freed_memory
+from .hardware import DTYPES, Precision, Worker, reuse_freed_memory
 from .inference import Tally, evaluate, predict_all
 from .model_files import ModelFile
 from .tasks import TASKS, Predictor
@@ -36,17 +36,23 @@ def load_network(model: ModelFile) -> nn.Module:
     return network.requires_grad_(False).eval()
 
 
+def placed(network: nn.Module, worker: Worker, precision: Precision) -> nn.Module:
+    """Move a network that only predicts to its device."""
+    network.to(worker.device, memory_format=torch.channels_last)  # type: ignore
+    for layer in network.modules():  # once, where autocast would round these weights on every call
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
+            layer.to(DTYPES[precision])
+    return network
+
+
 def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
     reuse_freed_memory()
     network: Any = load_network(model)
     precision = worker.precision(config.precision)
     if config.compile and not worker.is_gpu and is_available() and precision != "fp16":
-        network = compile_network(network, precision == "bf16", torch.get_num_threads())
+        network = CompiledNetwork(network, precision == "bf16", torch.get_num_threads())
     else:
-        network.to(worker.device, memory_format=torch.channels_last)
-        for layer in network.modules():  # once, where autocast would round these weights on every call
-            if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-                layer.to(DTYPES[precision])
+        placed(network, worker, precision)
         for block in network.encoder.vit.blocks if config.compile and worker.is_gpu and worker.has_compiler else ():
             block.compile(dynamic=True)
     return TASKS[model.card.task].predictor(network, model.card, config, worker)
@@ -80,7 +86,10 @@ class Labeler:
     def _label(self, samples: Iterator[Sample], output: Location, number: int) -> dict[str, str]:
         job, task = self._job, TASKS[self._job.task]
         outcomes = predict_all(
-            self.predictor, samples, lambda p, _: task.record(p, job.classes, self._config), self._worker.cpus
+            self.predictor,
+            samples,
+            lambda p, s: task.record(p, s.parts.get("truth"), job.classes, self._config),
+            self._worker.cpus,
         )
         reported_at = 0.0
         with write_labels_shard(output, number, job) as shard, self._turn:
@@ -102,5 +111,5 @@ class Evaluator:
         self._card, self._dataset = model.card, dataset
 
     def __call__(self, rows: range) -> Tally:
-        card = self._card
-        return evaluate(TASKS[card.task], self._predictor, self._dataset, rows, card.classes, self._worker.cpus)
+        card, samples = self._card, self._dataset.samples(rows, self._dataset.manifest.parts[:2])
+        return evaluate(TASKS[card.task], self._predictor, samples, card.classes, self._worker.cpus)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from .ahead import map_ahead
 from .documents import Document, read_table
 from .errors import DamagedError, UserError
-from .index import Row, Sample, index_file, index_rows, read_samples, span_columns
+from .index import HashLookup, Row, Sample, index_file, index_rows, name_hashes, read_samples, span_columns
 from .location import Location, Where
 from .masks import IGNORE
 from .shards import Span, locate
@@ -36,6 +36,7 @@ class Manifest(Document):
     sides: list[int] = []  # the shortest and the longest side of any image
     pixels: dict[int, int] = {}  # by class id, with 255 for the ignored
     skipped: dict[str, str] = {}  # name: reason
+    model: str | None = None  # the digest of the weights that made the masks, if a model did
 
     def add_shard(self, number: int, notes: dict[str, Any]) -> None:
         """Take in a finished shard, by the notes in its index file."""
@@ -48,6 +49,12 @@ class Manifest(Document):
             self.sides = [min(sides := self.sides + notes["sides"]), max(sides)]
             for value, count in notes["pixels"]:
                 self.pixels[value] = self.pixels.get(value, 0) + count
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each class's share of the pixels that are not ignored."""
+        pixels = np.array([self.pixels.get(number, 0) for number in range(len(self.classes))])
+        return pixels / max(1, pixels.sum())
 
     @property
     def present_classes(self) -> list[int]:
@@ -110,17 +117,28 @@ class Dataset:
                 own, index_rows(self.piece(piece).take(np.array(own) - self.starts[piece]), parts), strict=True
             )
 
-    def name_of(self, number: int) -> str:
-        return next(self.rows([number], ["image"]))[1].name
+    def name_hashes(self) -> np.ndarray:
+        return np.concatenate([name_hashes(table["name"].to_pylist()) for table in self.tables(["name"])])
 
-    def scan(self, parts: Sequence[str], start: int = 0, stop: int | None = None) -> Iterator[Sample]:
-        """The samples from `start` to `stop`, each once and in order."""
-        stop = len(self) if stop is None else stop
-        for piece in range(bisect_right(self.starts, start) - 1, bisect_right(self.starts, stop - 1)):
-            first = self.starts[piece]
-            yield from read_samples(
-                self.location, index_rows(self.piece(piece)[max(0, start - first) : stop - first], parts)
-            )
+    def rows_named_as(self, other: "Dataset") -> np.ndarray:
+        """For each of the other's rows, the row here of the same name, or -1."""
+        return HashLookup(self.name_hashes()).rows(other.name_hashes())
+
+    def names(self, numbers: np.ndarray) -> list[str]:
+        found = dict(self.rows(set(numbers.tolist()), ["image"]))
+        return [found[number].name for number in numbers.tolist()]
+
+    def name_of(self, number: int) -> str:
+        return self.names(np.array([number]))[0]
+
+    def samples(self, numbers: Iterable[int], parts: Sequence[str]) -> Iterator[Sample]:
+        """Some samples, each once and in the order in which they are stored."""
+        rows = (row for _, row in self.rows(numbers, parts))
+        while some := list(islice(rows, 1000)):
+            yield from read_samples(self.location, some)
+
+    def scan(self, parts: Sequence[str]) -> Iterator[Sample]:
+        return self.samples(range(len(self)), parts)
 
     def verify(self) -> list[str]:
         """Read every byte that the index names. Returns what is wrong, one line for each damaged file."""
@@ -131,7 +149,7 @@ class Dataset:
                 problems.append(f"{file} has {found} bytes, and should have {size}")
         for start, stop in pairwise(self.starts):
             try:
-                for _ in self.scan(self.manifest.parts, start, stop):
+                for _ in self.samples(range(start, stop), self.manifest.parts):
                     pass
             except UserError as error:
                 problems.append(str(error))

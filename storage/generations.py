@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from .ahead import map_ahead
@@ -146,7 +145,7 @@ class Generation:
             yield from stamped
             return
         dataset = Dataset(self.root, self.before)
-        lookup = HashLookup(np.concatenate([name_hashes(t["name"].to_pylist()) for t in dataset.tables(["name"])]))
+        lookup = HashLookup(dataset.name_hashes())
         packed_stamps = dataset.column("stamp")
         while batch := list(islice(stamped, 4096)):
             rows = lookup.rows(name_hashes(entry.name for entry, _ in batch)).tolist()

@@ -26,7 +26,7 @@ class Row(NamedTuple):
     width: int  # upright, after any EXIF rotation
     height: int
     stamp: int  # a digest of the source files' sizes and times, which spares reading them again
-    spans: dict[str, Span]  # by part: image, mask, confidence
+    spans: dict[str, Span]  # by part: image, mask, confidence, truth
 
 
 class Sample(NamedTuple):

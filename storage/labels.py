@@ -1,4 +1,4 @@
-"""A labelled pool at rest: for each shard a tar, two tables of statistics and a marker. It is a data set again."""
+"""A labelled pool at rest: for each shard a tar, tables of statistics and a marker. It is a data set again."""
 
 import re
 from collections import Counter
@@ -6,41 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from .ahead import map_ahead
-from .dataset import Manifest
+from .dataset import Dataset, Manifest
 from .documents import Document, read_notes, read_table, write_table
 from .errors import UserError
 from .index import Row, Sample, index_file, index_table, summary
 from .location import Location, is_partial
 from .shards import ShardWriter, checksum, shard_file, write_shard
-
-BINS = 100  # of confidence, 1% each, so that any threshold in whole percents is exact
-
-_STATISTICS = {
-    "pixels": pa.int64(),
-    "confidence": pa.float32(),
-    "entropy": pa.float32(),
-    "histogram": pa.list_(pa.int32(), BINS),
-}
-_NAMES = {"key": pa.string(), "name": pa.string()}
-SCHEMAS = {
-    "images": pa.schema(_NAMES | {"width": pa.int32(), "height": pa.int32()} | _STATISTICS),
-    "classes": pa.schema(_NAMES | {"class_id": pa.int16(), "class": pa.string()} | _STATISTICS),
-}
-
-
-class Record(NamedTuple):
-    """What is stored for one image."""
-
-    members: dict[str, bytes]  # PNGs by part
-    statistics: dict[str, Any]
-    by_class: list[dict[str, Any]]
+from .statistics import COLUMNS, Record, Statistics, named, statistics_table
 
 
 class LabelsRecord(Document):
@@ -54,8 +32,14 @@ class LabelsRecord(Document):
     parts: list[str]
     config: dict[str, Any]
     defining: dict[str, Any]  # the settings that shape the labels
+    views: dict[str, Any]  # those of them that shape the confidence, with none left to choose
     pool: str
     pool_images: int
+
+    @property
+    def kinds(self) -> list[str]:
+        """Of the tables of statistics."""
+        return [kind for kind in COLUMNS if kind != "truth" or "truth" in self.parts]
 
     @property
     def inputs(self) -> str:
@@ -70,16 +54,14 @@ class LabelsShard:
         self._number, self._tar = number, tar
         self.rows: list[Row] = []
         self.skipped: dict[str, tuple[str, int]] = {}  # name: the reason, and the file's stamp
-        self.statistics: dict[str, list[dict[str, Any]]] = {"images": [], "classes": []}
+        self.statistics: list[Statistics] = []
 
     def add(self, sample: Sample, record: Record) -> None:
         row, image = sample.row, sample.row.spans["image"]._replace(checksum=checksum(sample.parts["image"]))
         key = f"{self._number:06d}_{len(self.rows):06d}"
         spans = {part: self._tar.add(f"{key}.{part}.png", data) for part, data in record.members.items()}
-        self.rows.append(row._replace(key=key, spans={"image": image} | spans))
-        names = {"key": key, "name": row.name}
-        self.statistics["images"].append(names | {"width": row.width, "height": row.height} | record.statistics)
-        self.statistics["classes"] += [names | statistics for statistics in record.by_class]
+        self.rows.append(row._replace(key=key, spans=row.spans | {"image": image} | spans))
+        self.statistics.append(named(record.statistics, key, row.name))
 
 
 @contextmanager
@@ -90,10 +72,10 @@ def write_labels_shard(root: Location, number: int, job: LabelsRecord) -> Iterat
         shard = LabelsShard(number, tar)
         yield shard
     pixels: Counter[int] = Counter()
-    for row in shard.statistics["classes"]:
+    for row in (row for image in shard.statistics for row in image["classes"]):
         pixels[row["class_id"]] += row["pixels"]
-    for kind, rows in shard.statistics.items():
-        write_table(root / statistics_file(kind, number), _statistics_table(rows, SCHEMAS[kind]))
+    for kind in job.kinds:
+        write_table(root / statistics_file(kind, number), statistics_table(kind, shard.statistics))
     notes = {
         "inputs": job.inputs,
         "files": {tar.name: tar.size},
@@ -101,12 +83,6 @@ def write_labels_shard(root: Location, number: int, job: LabelsRecord) -> Iterat
         "pixels": sorted(pixels.items()),
     }
     write_table(root / index_file(number), index_table(shard.rows, job.parts), summary(shard.rows) | notes)
-
-
-def _statistics_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
-    columns = {name: [row[name] for row in rows] for name in schema.names}
-    counts = np.array(columns["histogram"], np.int32).ravel()
-    return pa.table(columns | {"histogram": pa.FixedSizeListArray.from_arrays(counts, BINS)}, schema)
 
 
 def statistics_file(kind: str, number: int) -> str:
@@ -132,13 +108,21 @@ class Finished:
                 raise UserError(
                     f"Shard {number} of {root} came from another model or other settings. Name a new output."
                 )
-            has_statistics = all(statistics_file(kind, number) in sizes for kind in SCHEMAS)
+            has_statistics = all(statistics_file(kind, number) in sizes for kind in job.kinds)
             if has_statistics and notes["files"].items() <= sizes.items():
                 finished.notes[number] = notes
         return finished
 
     def markers(self, columns: list[str] | None = None) -> Iterator[tuple[int, pa.Table]]:
         return map_ahead(lambda n: (n, read_table(self.root / index_file(n), columns)), self.notes, self.root.threads)
+
+    def tables(self, *wanted: tuple[str, list[str] | None]) -> Iterator[list[pa.Table]]:
+        """For each shard with any image, these columns of these kinds of statistics. Images keep the index's order."""
+
+        def read(number: int) -> list[pa.Table]:
+            return [read_table(self.root / statistics_file(kind, number), columns) for kind, columns in wanted]
+
+        return map_ahead(read, (number for number, notes in self.notes.items() if notes["rows"]), threads=4)
 
     @property
     def images(self) -> int:
@@ -164,17 +148,24 @@ class Finished:
     def clear_the_rest(self) -> None:
         """Delete the outputs of shards that were cut short, so that readers of `stats/` never count an image twice."""
         for name, *_ in self.root.files():  # markers first, as it happens
-            ours = re.fullmatch(r"(?:index|shards|stats/images|stats/classes)/(\d{6,})\.(?:tar|parquet)", name)
+            ours = re.fullmatch(r"(?:index|shards|stats/\w+)/(\d{6,})\.(?:tar|parquet)", name)
             if (ours and int(ours[1]) not in self.notes) or is_partial(name):
                 (self.root / name).delete()
 
-    def commit(self) -> None:
-        """Publish the shards as a data set."""
-        before, job = Manifest.find(self.root), self.job
+    @property
+    def dataset(self) -> Dataset:
+        """The finished shards, whether or not they have been published."""
+        job = self.job
         manifest = Manifest(task=job.task, parts=job.parts, classes=job.classes, skipped=self.skipped)
-        manifest.generation = before.generation if before else 0
+        manifest.model = job.model_digest
         for number, notes in self.notes.items():
             manifest.add_shard(number, notes)
+        return Dataset(self.root, manifest)
+
+    def commit(self) -> None:
+        """Publish the shards as a data set."""
+        before, manifest = Manifest.find(self.root), self.dataset.manifest
+        manifest.generation = before.generation if before else 0
         if manifest != before:
             manifest.generation += 1
             manifest.save(self.root)

@@ -45,6 +45,7 @@ class Pool:
     dataset: Dataset  # for images that are not packed, an index alone in a temporary folder
     notes: list[str] = field(default_factory=list)
     scratch: Any = None
+    has_truth: bool = False  # whether its masks go to the workers too, to be compared with the predictions
 
     @staticmethod
     def open(location: Location) -> "Pool":
@@ -87,11 +88,18 @@ class Pool:
 
     def unit(self, todo: Todo) -> Unit:
         table = self.dataset.piece(todo.piece)
-        rows = index_rows(table if todo.chosen is None else table.take(todo.chosen), ["image"])
-        files = {file: locate(self.dataset.location, file).url for file in {row.spans["image"].file for row in rows}}
+        rows = index_rows(table if todo.chosen is None else table.take(todo.chosen), list(self._parts.values()))
+        files = {span.file for row in rows for span in row.spans.values()}
+        urls = {file: locate(self.dataset.location, file).url for file in files}
         for row in rows:
-            row.spans["image"] = row.spans["image"]._replace(file=files[row.spans["image"].file])
+            spans = {ours: row.spans.pop(theirs) for ours, theirs in self._parts.items()}
+            row.spans.update({part: span._replace(file=urls[span.file]) for part, span in spans.items()})
         return Unit(todo.number, rows)
+
+    @property
+    def _parts(self) -> dict[str, str]:
+        """The parts that labels borrow from the pool, and what it calls them."""
+        return {"image": "image"} | ({"truth": "mask"} if self.has_truth else {})
 
     def _find_labeled(self, finished: Finished, relocate: bool) -> np.ndarray:
         """Which rows need no work. Labels whose images have moved are pointed to their new place."""
@@ -103,19 +111,23 @@ class Pool:
         is_done = np.isin(np.concatenate(stamps), np.array(finished.skipped_stamps, np.uint64))
 
         def positions_of(number: int) -> np.ndarray:
-            marker = read_table(finished.root / index_file(number))
-            labeled = index_rows(marker, ["image"])
+            marker = stored = read_table(finished.root / index_file(number))
+            labeled = index_rows(marker, list(self._parts))
             positions = lookup.rows(name_hashes(row.name for row in labeled))
-            here = dict(self.dataset.rows(positions[positions >= 0].tolist(), ["image"]))
-            spans = [self._same_image(row, here.get(at)) for row, at in zip(labeled, positions.tolist(), strict=True)]
-            if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:
-                raise UserError(
-                    f"{finished.root} holds labels for images that {self.location} lacks or that have changed, such as "
-                    f"{listed(changed[:5])}. Give the same pool, which may have grown, or name a new output."
-                )
-            if relocate and spans != [row.spans["image"] for row in labeled]:
-                for name, values in zip(span_columns(["image"])[:2], zip(*spans, strict=True), strict=False):  # type: ignore
+            here = dict(self.dataset.rows(positions[positions >= 0].tolist(), list(self._parts.values())))
+            for part in self._parts:
+                spans = [
+                    self._same(part, row, here.get(at)) for row, at in zip(labeled, positions.tolist(), strict=True)
+                ]
+                if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:
+                    raise UserError(
+                        f"{finished.root} holds labels for {'images' if part == 'image' else 'masks'} that "
+                        f"{self.location} lacks or that have changed, such as {listed(changed[:5])}. "
+                        "Give the same pool, which may have grown, or name a new output."
+                    )
+                for name, values in zip(span_columns([part])[:2], zip(*spans, strict=True), strict=False):  # type: ignore
                     marker = marker.set_column(marker.column_names.index(name), name, pa.array(values))
+            if relocate and marker != stored:
                 write_table(finished.root / index_file(number), marker, notes_of(marker))
             return positions
 
@@ -123,11 +135,11 @@ class Pool:
             is_done[positions] = True
         return is_done
 
-    def _same_image(self, labeled: Row, here: Row | None) -> Span | None:
-        """Where the pool has the labelled image now, or None if it does not."""
+    def _same(self, part: str, labeled: Row, here: Row | None) -> Span | None:
+        """Where the pool has this part of the labelled sample now, or None if it does not."""
         if here is None:
             return None
-        span, known = here.spans["image"], labeled.spans["image"].checksum
+        span, known = here.spans[self._parts[part]], labeled.spans[part].checksum
         file = locate(self.dataset.location, span.file)
         found = span.checksum
         if found is None:  # a loose file's new time or place says nothing yet, so then its bytes decide

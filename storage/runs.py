@@ -11,6 +11,7 @@ from .location import Location
 
 BEST = "best.safetensors"
 LAST = "last.safetensors"
+BASELINE = "baseline"  # a run inside the run
 PRETRAINED = "pretrained.safetensors"  # on a cluster, the encoder's first weights until the first checkpoint
 
 
@@ -37,10 +38,12 @@ class RunRecord(Document):
 
     task: str
     classes: list[str]
+    shares: list[float]  # of each class, among the labelled pixels
     config: dict[str, Any]
     labeled: Pin
     unlabeled: list[Pin]
     val: Pin | None
+    teacher: str | None = None  # the digest of a frozen teacher's weights
 
     def inputs(self) -> dict[str, Any]:
         """What a rerun must match. A data set may move, but not change."""
@@ -49,6 +52,7 @@ class RunRecord(Document):
             "--labeled": str(self.labeled),
             "--unlabeled": pools,
             "--val": self.val and str(self.val),
+            "the digest of --teacher": self.teacher,
             "classes": self.classes,
         }
 
@@ -80,11 +84,31 @@ class RunState(Document):
     compiled: bool | None = None
     best: Score | None = None
     latest: list[Score] = []  # the last validation, best model first
+    reference: str | None = None  # the digest of the weights that the stored reference describes
     seconds: float = 0
+    device_seconds: float = 0  # the same, summed over the workers
     start_seconds: float = 0  # from the workers being up to their first step's end, at the latest start
     labeled_seen: int = 0
     unlabeled_seen: int = 0
     skipped: dict[str, str] = {}
+
+
+class Rounds(Document):
+    """Offline self-training: a run for each round, and the labels between them."""
+
+    FILE = "rounds.json"
+    FORMAT = "labelmill-rounds"
+
+    defining: dict[str, Any]
+    rounds: int
+
+    @staticmethod
+    def run(number: int) -> str:
+        return f"round-{number}/run"
+
+
+def snapshot_file(step: int) -> str:
+    return f"snapshots/{step:09d}.safetensors"
 
 
 def file_digest(file: Location) -> str:

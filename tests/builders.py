@@ -14,6 +14,9 @@ from PIL import Image
 CLASSES = ["ground", "box", "bar"]
 COLOURS = np.array([[40, 120, 40], [220, 40, 40], [40, 40, 220]])
 TINY = {"encoder": "tiny-untrained", "crop": 42, "batch": 4, "precision": "fp32", "lr": 2e-4, "threshold": 0.4}
+# The published recipe, without what the default one adds for short runs.
+PLAIN = {"probe": False, "balance": 0, "rescale": 2, "teacher_scale": 1, "steer": False, "frozen_share": 0}
+PLAIN |= {"labeled_ratio": 1, "head_lr_factor": 40}
 
 
 def scene(seed, size=(60, 45)):

@@ -5,7 +5,14 @@ crop: 518
 batch: 16
 epochs: 20
 min_steps: 1
+probe: false
 burn_in: 0
+balance: 0
+rescale: 2
+teacher_scale: 1
+frozen_share: 0
+labeled_ratio: 1
+steer: false
 lr: 5.0e-6
 head_lr_factor: 40
 weight_decay: 0.01

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 METHODS = {
     "unimatch-v2": ["loss_strong_1", "loss_strong_2", "kept", "confidence"],
     "fixmatch": ["loss_strong_1", "kept", "confidence"],
+    "self-training": ["loss_stored", "kept", "confidence"],
     "supervised": [],
 }
 

@@ -1,6 +1,7 @@
 """FixMatch with an EMA teacher and CutMix: L = (L_x + L_1) / 2."""
 
-from ..segmentation.losses import labeled_term, pseudo_labels, strong_term
+from ..segmentation.losses import labeled_term, strong_term
+from ..segmentation.pseudo_labels import pseudo_labels
 from .method import Step, Term
 
 

@@ -19,7 +19,11 @@ class Step:
     batch: Batch
     teacher: nn.Module
     worker: Worker
+    log_prior: Tensor  # (K,) of the labelled set's class shares
+    number: int = 0
     compiled: bool = False
+    memory: dict[str, Tensor] = field(default_factory=dict)  # lasts from step to step, and is saved in checkpoints
+    by_class: Tensor | None = None  # (unlabelled slots, K, 3) the pseudo-labels: count, kept, and summed confidence
     ratios: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...models.catalog import ENCODERS
-from ..segmentation.losses import labeled_term, pseudo_labels, strong_term
+from ..segmentation.losses import labeled_term, strong_term
+from ..segmentation.pseudo_labels import pseudo_labels
 from .method import Step, Term
 
 

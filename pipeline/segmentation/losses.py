@@ -1,21 +1,14 @@
 """Cross-entropy on labels and on pseudo-labels, as terms for the training step. Nothing here waits for the device."""
 
 import math
-from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ...storage.masks import IGNORE
 from ..methods.method import Step, Term
-from .bands import probabilities
 from .cross_entropy import cross_entropy, pixel_losses
-from .views import channels_first, cutmix, strong_view
-
-
-class PseudoLabels(NamedTuple):
-    target: Tensor  # (B, S, S) the teacher's class where it is sure, else 255
-    valid: Tensor  # (B, S, S) false on padding
+from .pseudo_labels import PseudoLabels
+from .views import channels_first, cutmix, cutout_view, strong_view
 
 
 def ohem_weights(losses: Tensor, valid: Tensor, threshold: float, min_kept: int) -> Tensor:
@@ -32,6 +25,8 @@ def labeled_term(step: Step, weight: float) -> Term:
 
     def total(student: nn.Module, rows: slice) -> Tensor:
         logits, weights = student(images[rows]), valid[rows]
+        if config.balance:  # the prior explains part of the labels, so the network learns to favour rare classes
+            logits = logits + (config.balance * step.log_prior[:, None, None]).to(logits.dtype)
         if config.ohem:
             groups = len(weights) // config.group
             losses, is_valid = (x.reshape(groups, -1) for x in (pixel_losses(logits, masks[rows]), weights))
@@ -39,22 +34,9 @@ def labeled_term(step: Step, weight: float) -> Term:
             weights = (means * is_valid.sum(1, keepdim=True)).view(weights.shape)
         return cross_entropy(logits, masks[rows], weights, step.compiled)
 
+    if config.uses_pool(step.number):  # so that a labelled crop weighs as much as it does in an even batch
+        weight *= config.labeled_ratio
     return Term("labeled", weight, valid.sum(), len(images), total, together=config.group if config.ohem else 1)
-
-
-@torch.no_grad()
-def pseudo_labels(step: Step) -> PseudoLabels:
-    """The teacher's labels for the weak view, before any mixing."""
-    images, valid = channels_first(step.batch.unlabeled["image"]), step.batch.unlabeled["mask"] != IGNORE
-    confidence, label = valid.float(), torch.empty_like(valid, dtype=torch.uint8)
-    for start in range(0, len(images), step.micro_batch):
-        some = slice(start, start + step.micro_batch)
-        for rows, band in probabilities(step.teacher(images[some]), images.shape[2:]):
-            confidence[some, rows], label[some, rows] = band.max(1)
-    kept = valid & (confidence >= step.config.threshold)
-    step.record("kept", kept.sum(), valid.sum())
-    step.record("confidence", (confidence * valid).sum(), valid.sum())
-    return PseudoLabels(torch.where(kept, label, IGNORE), valid)
 
 
 def strong_term(name: str, step: Step, guess: PseudoLabels, weight: float, scale: Tensor | None = None) -> Term:
@@ -68,3 +50,14 @@ def strong_term(name: str, step: Step, guess: PseudoLabels, weight: float, scale
         return cross_entropy(logits, target[rows], target[rows] != IGNORE, step.compiled)
 
     return Term(name, weight, valid.sum(), len(images), total)
+
+
+def cutout_term(name: str, step: Step, guess: PseudoLabels, weight: float) -> Term:
+    """The mean over the pixels that are kept and not cut out."""
+    images, target = cutout_view(channels_first(step.batch.unlabeled["image"]), guess.target, step.batch.rngs)
+    kept = target != IGNORE
+
+    def total(student: nn.Module, rows: slice) -> Tensor:
+        return cross_entropy(student(images[rows]), target[rows], kept[rows], step.compiled)
+
+    return Term(name, weight, kept.sum(), len(images), total)

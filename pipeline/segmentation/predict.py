@@ -2,33 +2,35 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from ...models.catalog import PATCH
-from ...models.dpt import resize
 from ...models.weights import ModelCard
 from ...storage.errors import UserError
 from ..config import Config
 from ..hardware import CPU_BATCH_PIXELS, GPU_MICRO_BATCH, Precision, Worker
 from .bands import probabilities
-from .views import channels_first
+from .views import channels_first, rescaled
 
 CONFIDENCE_STEPS = 10_000
 CPU_BATCH = 64
+THUMBNAIL = 12
 
 Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (N, K, h, w) probabilities there
 
 
 class Prediction(NamedTuple):
-    """Each is (H, W), at the image's own size."""
+    """The maps are (H, W), at the image's own size."""
 
     mask: np.ndarray  # uint8 class ids
     confidence: np.ndarray  # int16, ⌊10,000 · the top probability⌋, at most 9,999
     entropy: np.ndarray  # float16, in nats
+    embedding: np.ndarray  # float16 (D,), of unit length
+    thumbnail: np.ndarray  # float16 (144,), the grey picture less its mean, of unit length
 
 
 def most_whole_pixels(inference: str, crop: int) -> int:
@@ -42,7 +44,7 @@ def window_starts(length: int, side: int) -> list[int]:
 
 
 class Predictor:
-    def __init__(self, network: nn.Module, card: ModelCard, config: Config, worker: Worker) -> None:
+    def __init__(self, network: Any, card: ModelCard, config: Config, worker: Worker) -> None:
         self._network, self._side, self._worker = network, card.crop, worker
         self._most_whole = most_whole_pixels(config.inference or card.inference, card.crop)
         self._precision: Precision = worker.precision(config.precision)
@@ -81,23 +83,29 @@ class Predictor:
             torch.empty(len(images), height, width, dtype=kind, device=pixels.device)
             for kind in (torch.uint8, torch.int16, torch.float16)
         ]
-        is_large = height * width > self._most_whole
-        for rows, columns, piece in self._windows(pixels) if is_large else _bands(self._logits(pixels), height, width):
+        embeddings: list[Tensor] = []
+        if height * width > self._most_whole:
+            pieces = self._windows(pixels, embeddings)
+        else:
+            pieces = _bands(self._logits(pixels, embeddings), height, width)
+        for rows, columns, piece in pieces:
             for output, values in zip(outputs, _summarise(piece), strict=True):
                 output[:, rows, columns] = values
-        return self._worker.download(outputs)
+        embedding = torch.cat(embeddings).unflatten(0, (-1, len(images))).mean(0)
+        return self._worker.download([*outputs, *(F.normalize(x).half() for x in (embedding, _thumbnails(pixels)))])
 
-    def _logits(self, images: Tensor) -> list[Tensor]:
-        """(N, K, h, w) under each scale and flip."""
+    def _logits(self, images: Tensor, embeddings: list[Tensor]) -> list[Tensor]:
+        """(N, K, h, w) under each scale and flip. Each pass's embeddings are added to the list."""
         by_view = []
         for scale, flip in self._views:
-            size = [PATCH * max(1, int(side * scale / PATCH + 0.5)) for side in images.shape[-2:]]
-            view = resize(images.float(), size)
+            view = rescaled(images, scale)
             with self._worker.autocast(self._precision):
-                by_view.append(self._network(view.flip(-1)).flip(-1) if flip else self._network(view))
+                logits, embedding = self._network.predict(view.flip(-1) if flip else view)
+            by_view.append(logits.flip(-1) if flip else logits)
+            embeddings.append(embedding)
         return by_view
 
-    def _windows(self, images: Tensor) -> Iterator[Piece]:
+    def _windows(self, images: Tensor, embeddings: list[Tensor]) -> Iterator[Piece]:
         """The mean of the windows' probabilities, cell by cell. Only the overlaps still awaited stay in memory."""
         side, (count, _, height, width) = self._side, images.shape
         tops, lefts = window_starts(height, side), window_starts(width, side)
@@ -105,7 +113,7 @@ class Predictor:
         from_above: dict[int, Tensor] = {}
         for top, bottom in pairwise([*tops, height]):
             windows = torch.cat([images[..., top : top + side, left : left + side] for left in lefts])
-            passes = (self._logits(chunk) for chunk in windows.split(count * at_once))
+            passes = (self._logits(chunk, embeddings) for chunk in windows.split(count * at_once))
             by_window = (
                 views for logits in passes for views in zip(*(view.split(count) for view in logits), strict=True)
             )
@@ -127,6 +135,13 @@ def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
     """The views' mean probabilities at full size."""
     for (rows, band), *others in zip(*(probabilities(logits, (height, width)) for logits in views), strict=True):
         yield rows, slice(None), torch.stack([band, *(other for _, other in others)]).mean(0) if others else band
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    """An embedding says what an image shows, which two cats share. This tells a copy from them."""
+    down, across = (max(1, side // (16 * THUMBNAIL)) for side in images.shape[2:])
+    grey = F.adaptive_avg_pool2d(images[..., ::down, ::across].float(), THUMBNAIL).mean(1).flatten(1)
+    return grey - grey.mean(1, keepdim=True)
 
 
 def _summarise(piece: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,37 +6,54 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...storage.images import encode_png
-from ...storage.labels import BINS, Record
-from ...storage.masks import PALETTE
+from ...storage.images import decode_plane, encode_png
+from ...storage.masks import IGNORE, PALETTE
+from ...storage.statistics import BINS, Record, Statistics
 from ..config import Config
 from .predict import CONFIDENCE_STEPS, Prediction
 
 _PIXELS_AT_ONCE = 1 << 22  # bincount widens what it is given to 8 bytes a pixel
 
 
-def record(prediction: Prediction, classes: Sequence[str], config: Config) -> Record:
-    percent = (prediction.confidence // (CONFIDENCE_STEPS // BINS)).astype(np.uint8)
+def record(prediction: Prediction, truth: bytes | None, classes: Sequence[str], config: Config) -> Record:
     members = {"mask": encode_png(prediction.mask, PALETTE)}
     if config.confidence_scale:
-        members["confidence"] = encode_png(_reduced(percent, config.confidence_scale))
+        members["confidence"] = encode_png(_reduced(_percent(prediction.confidence), config.confidence_scale))
+    return Record(members, statistics(prediction, truth, classes))
 
-    count = len(classes)
-    histograms, sums = np.zeros((count, BINS), np.int64), np.zeros((2, count))
-    planes = [plane.ravel() for plane in (prediction.mask, percent, prediction.confidence, prediction.entropy)]
-    for start in range(0, percent.size, _PIXELS_AT_ONCE):
-        ids, bins, *values = (plane[start : start + _PIXELS_AT_ONCE] for plane in planes)
+
+def statistics(prediction: Prediction, truth: bytes | None, classes: Sequence[str]) -> Statistics:
+    count, (height, width) = len(classes), prediction.mask.shape
+    histograms, sums = np.zeros((3, count, BINS), np.int64), np.zeros((2, count))  # of all, judged and correct pixels
+    true_ids = None if truth is None else np.asarray(decode_plane(truth)).ravel()
+    for start in range(0, height * width, _PIXELS_AT_ONCE):
+        some = slice(start, start + _PIXELS_AT_ONCE)
+        ids, *values = (plane.ravel()[some] for plane in (prediction.mask, prediction.confidence, prediction.entropy))
         ids = ids.astype(np.intp)
-        histograms += np.bincount(ids * BINS + bins, minlength=count * BINS).reshape(count, BINS)
+        cells = ids * BINS + _percent(values[0])
+        counted = (
+            [cells] if true_ids is None else [cells, cells[true_ids[some] != IGNORE], cells[true_ids[some] == ids]]
+        )
+        for histogram, own in zip(histograms, counted, strict=False):
+            histogram += np.bincount(own, minlength=count * BINS).reshape(count, BINS)
         sums += [np.bincount(ids, weights, count) for weights in values]
 
-    pixels, (confidence, entropy) = histograms.sum(1).tolist(), sums.tolist()
-    by_class = [
-        {"class_id": n, "class": classes[n]} | _statistics(pixels[n], confidence[n], entropy[n], histograms[n])
-        for n in range(count)
-        if pixels[n]
-    ]
-    return Record(members, _statistics(percent.size, sum(confidence), sum(entropy), histograms.sum(0)), by_class)
+    (every, judged, correct), (confidence, entropy) = histograms.astype(np.int32), sums.tolist()
+    present = {n: {"class_id": n, "class": classes[n]} for n in np.flatnonzero(every.any(1)).tolist()}
+    tables = {
+        "images": [{"width": width, "height": height} | _means(sum(confidence), sum(entropy), every.sum(0))],
+        "classes": [names | _means(confidence[n], entropy[n], every[n].copy()) for n, names in present.items()],
+        "embeddings": [{"embedding": prediction.embedding, "thumbnail": prediction.thumbnail}],
+    }
+    if truth is not None:
+        tables["truth"] = [
+            names | {"judged": judged[n].copy(), "correct": correct[n].copy()} for n, names in present.items()
+        ]
+    return tables
+
+
+def _percent(confidence: np.ndarray) -> np.ndarray:
+    return (confidence // (CONFIDENCE_STEPS // BINS)).astype(np.uint8)
 
 
 def _reduced(plane: np.ndarray, scale: float) -> np.ndarray:
@@ -44,6 +61,7 @@ def _reduced(plane: np.ndarray, scale: float) -> np.ndarray:
     return plane if scale == 1 else np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BOX))
 
 
-def _statistics(pixels: int, confidence: float, entropy: float, histogram: np.ndarray) -> dict[str, Any]:
+def _means(confidence: float, entropy: float, histogram: np.ndarray) -> dict[str, Any]:
+    pixels = int(histogram.sum())
     mean = (confidence / pixels + 0.5) / CONFIDENCE_STEPS  # half a step undoes the rounding down
     return {"pixels": pixels, "confidence": mean, "entropy": entropy / pixels, "histogram": histogram}

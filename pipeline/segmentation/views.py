@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,6 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as TF
 
+from ...models.catalog import PATCH
+from ...models.dpt import resize
 from ...storage.images import decode_plane, open_pixels
 from ...storage.index import Sample
 from ...storage.masks import IGNORE
@@ -18,13 +21,14 @@ Box = tuple[slice, slice]  # rows, columns
 _MARGIN = 4  # the pixels around a box that its resize may read
 
 
-def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Rescale by 0.5 to 2, pad, crop and flip. Only the pixels that the crop keeps are resized.
+def weak_view(sample: Sample, crop: int, rng: np.random.Generator, rescale: float = 2) -> dict[str, np.ndarray]:
+    """Rescale by 1 / `rescale` to `rescale`, pad, crop and flip. Only the pixels that the crop keeps are resized.
 
     `image` is uint8 (S, S, 3). `mask` is (S, S) with 255 on padding; for an unlabelled sample it is 0 elsewhere.
+    A stored `confidence` is cropped with it.
     """
     size, top_rows = open_pixels(sample.parts["image"])
-    new_long_side = int(rng.integers(max(1, max(size) // 2), 2 * max(size) + 1))
+    new_long_side = int(rng.integers(max(1, int(max(size) / rescale)), int(rescale * max(size)) + 1))
     width, height = (max(1, int(side * new_long_side / max(size) + 0.5)) for side in size)
     left, top = (int(rng.integers(max(0, side - crop) + 1)) for side in (width, height))
     kept = (min(crop, width), min(crop, height))
@@ -34,12 +38,15 @@ def weak_view(sample: Sample, crop: int, rng: np.random.Generator) -> dict[str, 
         (left + kept[0]) * size[0] / width,
         (top + kept[1]) * size[1] / height,
     )
-    if "mask" in sample.parts:
-        mask = np.asarray(decode_plane(sample.parts["mask"]).resize(kept, Image.Resampling.NEAREST, box))
-    else:
-        mask = np.zeros(kept[::-1], np.uint8)
+    planes = {"mask": np.zeros(kept[::-1], np.uint8)}
+    for part in sample.parts.keys() & {"mask", "confidence"}:
+        plane = decode_plane(sample.parts[part])  # a confidence map may be smaller than its image
+        sides = zip(box, 2 * plane.size, 2 * size, strict=True)
+        own_box: Any = tuple(min(own, edge * (own / full)) for edge, own, full in sides)
+        planes[part] = np.asarray(plane.resize(kept, Image.Resampling.NEAREST, own_box))
     pixels, flip = top_rows(int(box[3]) + _MARGIN + 1), rng.random() < 0.5
-    return {"image": _padded(_resized(pixels, box, kept), crop, 0, flip), "mask": _padded(mask, crop, IGNORE, flip)}
+    padded = {part: _padded(plane, crop, IGNORE, flip) for part, plane in planes.items()}
+    return {"image": _padded(_resized(pixels, box, kept), crop, 0, flip)} | padded
 
 
 def _resized(pixels: np.ndarray, box: tuple[float, float, float, float], size: tuple[int, int]) -> np.ndarray:
@@ -68,6 +75,11 @@ def channels_first(images: Tensor) -> Tensor:
     return images.movedim(-1, -3)
 
 
+def rescaled(images: Tensor, scale: float) -> Tensor:
+    """(B, 3, H, W) as floats, at the nearest size that holds whole patches."""
+    return resize(images.float(), [PATCH * max(1, int(side * scale / PATCH + 0.5)) for side in images.shape[-2:]])
+
+
 def recolour(image: Tensor, rng: np.random.Generator) -> Tensor:
     """Colour jitter, greyscale and blur of one (3, S, S) image with values from 0 to 255."""
     image = image.contiguous() / 255
@@ -86,7 +98,7 @@ def recolour(image: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def draw_box(side: int, rng: np.random.Generator) -> Box | None:
-    """CutMix's box, half of the time."""
+    """The box of CutMix or Cutout, half of the time."""
     if rng.random() >= 0.5:
         return None
     area = rng.uniform(0.02, 0.4) * side * side
@@ -113,3 +125,15 @@ def strong_view(images: Tensor, rngs: Sequence[np.random.Generator], group: int)
     recoloured = torch.stack([recolour(image, rng) for image, rng in zip(images, rngs, strict=True)])
     boxes = [draw_box(images.shape[-1], rng) for rng in rngs]
     return cutmix(recoloured, boxes, group), boxes
+
+
+def cutout_view(images: Tensor, targets: Tensor, rngs: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+    """The weak (B, 3, S, S) recoloured, with a box of noise in which the targets are ignored."""
+    images = torch.stack([recolour(image, rng) for image, rng in zip(images, rngs, strict=True)])
+    targets = targets.clone()
+    for image, target, rng in zip(images, targets, rngs, strict=True):
+        if box := draw_box(images.shape[-1], rng):
+            noise = torch.Generator(images.device).manual_seed(int(rng.integers(1 << 62)))
+            image[:, box[0], box[1]].uniform_(0, 255, generator=noise)
+            target[box].fill_(IGNORE)
+    return images, targets

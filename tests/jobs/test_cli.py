@@ -8,6 +8,7 @@ from labelmill.jobs import UserError
 from labelmill.jobs.cli import app
 from labelmill.jobs.settings import RECIPES, read_recipe, read_settings
 from labelmill.pipeline.config import Config
+from labelmill.pipeline.default_recipe import Data
 from typer.testing import CliRunner
 
 
@@ -109,16 +110,10 @@ def test_commands_that_need_no_network_import_neither_torch_nor_ray(labels, run,
     ],
 )
 def test_the_papers_recipes(name, pool, expected):
-    config = Config.parse(read_recipe(f"unimatch-v2-{name}"), "train").fitted(pool, 100)
+    config = Config.parse(read_recipe(f"unimatch-v2-{name}"), "train").fitted(Data(pool, 100))
     shared = {"ema": 0.996, "burn_in": 0, "lr": 5e-6, "head_lr_factor": 40, "threshold": 0.95, "encoder": "dinov2-base"}
     assert config.model_dump().items() >= (expected | shared).items()
     assert len(RECIPES) == 4
-
-
-def test_defaults_fit_the_runs_length():
-    short, long = (Config(steps=steps).fitted(1000, 360) for steps in (400, 100_000))
-    assert (short.ema, short.burn_in, short.crop) == (0.95, 200, 350)
-    assert (long.ema, long.burn_in) == (0.996, 500)
 
 
 def test_recipes_as_people_type_them(tmp_path):

@@ -27,7 +27,7 @@ def test_the_readme_and_the_python_examples_run(tmp_path, monkeypatch):
         (tmp_path / "made/truth").rename(tmp_path / masks)
     shutil.copy(classes, tmp_path / "classes.txt")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("labelmill.jobs.training.read_recipe", lambda recipe: TINY | {"steps": 2})
+    monkeypatch.setattr("labelmill.jobs.settings.read_recipe", lambda recipe: TINY | {"steps": 2})
 
     lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("labelmill")]
     for line in lines:

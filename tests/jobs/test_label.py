@@ -93,7 +93,8 @@ def test_other_models_settings_and_pools_never_mix(run, labels, sets, tmp_path):
     for model, pool, settings, message in [
         (tmp_path / "other", sets.pool, {}, "digest of the model's weights was"),
         (run, sets.pool, {"flip": True}, "flip was False and is now True"),
-        (run, sets.val, {}, "lacks or that have changed"),
+        (run, sets.val.parent / "c/pictures", {}, "lacks or that have changed"),
+        (run, sets.val, {}, "whether the pool has masks was False"),
         (run, sets.pool, {"crop": 56}, "not a setting of `label`"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -173,7 +174,7 @@ def test_a_limit_can_be_raised_later(run, labels, sets, tmp_path):
 
 
 def test_batches_are_split_when_memory_runs_out(run, labels, sets, tmp_path, monkeypatch):
-    forward, sizes = Segmenter.forward, []
+    forward, sizes = Segmenter.predict, []
 
     def limited(self, images):
         sizes.append(len(images))
@@ -181,7 +182,7 @@ def test_batches_are_split_when_memory_runs_out(run, labels, sets, tmp_path, mon
             raise torch.OutOfMemoryError
         return forward(self, images)
 
-    monkeypatch.setattr(Segmenter, "forward", limited)
+    monkeypatch.setattr(Segmenter, "predict", limited)
     most = 0
     with pytest.raises(UserError, match="does not fit the device's memory"):
         jobs.label(run, sets.pool, tmp_path, **FP32)

@@ -105,3 +105,14 @@ def test_two_actors_pack_as_one_process_does(sets, tmp_path):
     assert run_cli("pack", sets.pictures, tmp_path, "--workers=2", "--shard-size=7").returncode == 0
     assert stored(tmp_path, "image") == stored(sets.pool, "image")
     assert (tmp_path / "manifest.json").read_text() == (sets.pool / "manifest.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweeps_runs_share_two_actors(sets, tmp_path):
+    settings = TINY | {"probe": False}
+    options = ["--sizes=4,8", "--seeds=1", "--steps=4", "--json", *sets.flags, *as_flags(settings)]
+    shared, alone = (run_cli("scale", *options, "--out", tmp_path / str(n), "--workers", n) for n in (2, 1))
+    assert shared.returncode == 0, shared.stderr
+    ours, theirs = ([row["miou"] for row in json.loads(done.stdout)["sizes"]] for done in (shared, alone))
+    assert len(ours) == 3
+    assert ours == pytest.approx(theirs, abs=0.5)

@@ -9,7 +9,18 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from builders import TINY, as_flags, command, flip_byte, put, read_index, snapshot, undecodable_jpeg, write_scenes
+from builders import (
+    PLAIN,
+    TINY,
+    as_flags,
+    command,
+    flip_byte,
+    put,
+    read_index,
+    snapshot,
+    undecodable_jpeg,
+    write_scenes,
+)
 from labelmill import jobs
 from labelmill.jobs import UserError
 from labelmill.pipeline.learner import Learner
@@ -66,7 +77,7 @@ def test_metrics_are_in_parquet_and_tensorboard(run):
 @pytest.mark.parametrize("method", ["unimatch-v2", "fixmatch", "supervised"])
 def test_stored_loss_curve(sets, tmp_path, method):
     """After a deliberate change to the arithmetic, run this with LABELMILL_RECORD=1."""
-    settings = TINY | {"method": method, "burn_in": 3, "lr": 5e-5, "threshold": 0}
+    settings = TINY | PLAIN | {"method": method, "burn_in": 3, "lr": 5e-5, "threshold": 0}
     jobs.train(labeled=sets.labeled, unlabeled=sets.pool, out=tmp_path, steps=10, settings=settings)
     curves, losses = json.loads(CURVE.read_text()), metrics(tmp_path)["loss"]
     if os.environ.get("LABELMILL_RECORD"):

@@ -2,10 +2,11 @@ import itertools
 
 import pytest
 import torch
-from builders import CLASSES, TINY
+from builders import CLASSES, PLAIN, TINY
 from labelmill.models.segmenter import Segmenter
 from labelmill.models.weights import ModelCard
 from labelmill.pipeline.config import Config
+from labelmill.pipeline.default_recipe import Data
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.learner import Learner
 from labelmill.pipeline.loader import Loader
@@ -19,12 +20,13 @@ CPU = Worker(torch.device("cpu"))
 
 
 def start(sets, worker=CPU, **settings):
-    config = Config(**TINY | {"steps": 10, "burn_in": 0, "threshold": 0.3} | settings).fitted(17, 45)
+    config = Config(**TINY | PLAIN | {"steps": 10, "burn_in": 0, "threshold": 0.3} | settings).fitted(Data(17, 45))
     torch.manual_seed(0)
     network = Segmenter(ModelCard("segmentation", config.encoder, CLASSES, config.crop))
     network.encoder.initialise()
     loader = Loader(Dataset.open(sets.labeled), [Dataset.open(sets.pool)], config, views.weak_view, worker)
-    return Learner(network, config, worker, config.precision, bool(config.compile)), loader
+    log_prior = torch.tensor([0.7, 0.2, 0.1], device=worker.device).log()
+    return Learner(network, config, worker, config.precision, bool(config.compile), log_prior), loader
 
 
 def trained(sets, steps=3, **settings):
@@ -103,10 +105,10 @@ def test_an_all_ignored_batch_adds_zero(sets, ohem):
 def test_a_non_finite_gradient_changes_nothing_and_repeats_stop_the_run(sets):
     (learner, _), loader = trained(sets, steps=2), start(sets)[1]
     before, warnings = copy_of(learner), []
-    monitor = Monitor(learner.config, CPU, [], warnings.append, loader.name_of)
+    monitor = Monitor(learner.config, CPU, [], warnings.append, loader.name_of, 1, print)
     learner.student.head.classify[0].bias.register_hook(lambda gradient: gradient * torch.nan)
     for number, batch in enumerate(itertools.islice(loader.batches(2), 5), 2):
-        monitor.add(number + 1, learner.step(number, batch), batch, 0, 0)
+        monitor.add(number + 1, learner.step(number, batch), batch, 0, 0, None)
     torch.testing.assert_close(copy_of(learner), before, rtol=0, atol=0)
     with pytest.raises(UserError, match=f"not finite in 5 steps.*{loader.name_of(batch.samples[0])}"):
         monitor.read()
@@ -129,7 +131,7 @@ def test_a_step_never_reads_from_the_device(sets, precision, kernel):
             seen.add("boolean index" if by_mask else name)
             return function(*args, **kwargs or {})
 
-    learner, loader = start(sets, ohem=True, precision=precision)
+    learner, loader = start(sets, ohem=True, precision=precision, steer=True, balance=0.5, teacher_scale=1.5)
     batch, seen = next(loader.batches(0)), set()
     with Spy():
         learner.step(0, batch)
@@ -141,7 +143,10 @@ def test_a_step_never_reads_from_the_device(sets, precision, kernel):
 @pytest.mark.parametrize("workers", [2, 3, 4])
 def test_workers_together_hold_the_batch_of_one(sets, workers):
     def batch(rank, count):
-        config, worker = Config(**TINY | {"batch": 8, "burn_in": 2}).fitted(17, 45), Worker(CPU.device, rank, count)
+        config, worker = (
+            Config(**TINY | {"batch": 8, "burn_in": 2}).fitted(Data(17, 45)),
+            Worker(CPU.device, rank, count),
+        )
         loader = Loader(Dataset.open(sets.labeled), [Dataset.open(sets.pool)], config, views.weak_view, worker)
         return next(loader.batches(5))
 

@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
+from builders import PLAIN
 from labelmill.pipeline.config import Config
+from labelmill.pipeline.default_recipe import Data
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.learner import ema_decay, lr_factor
 from labelmill.pipeline.loader import Batch
@@ -41,7 +43,8 @@ def example_losses(method, monkeypatch):
         scales.append(scale)
         return logits_for(torch.where(images[:, 0] > 0, 0.5, 0.8))
 
-    step = Step(Config(method=method, batch=2).fitted(10, 28), batch, teacher, Worker(torch.device("cpu")))
+    config = Config(method=method, batch=2, threshold=0.95, burn_in=0, **PLAIN).fitted(Data(10, 28))
+    step = Step(config, batch, teacher, Worker(torch.device("cpu")), torch.zeros(2))
     terms = load_method(method)(step)
     means = {term.name: float(term.total(student, slice(0, 2)) / term.divisor) for term in terms}
     return means, sum(term.weight * means[term.name] for term in terms), scales

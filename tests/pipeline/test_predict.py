@@ -1,7 +1,10 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
 from builders import scene
+from labelmill.models.openvino import is_available
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.inference import predict_all
@@ -68,7 +71,7 @@ def test_flip_and_scales_average_probabilities(model):
 
 def test_large_images_go_by_window_and_small_ones_whole(model):
     sizes = set()
-    with model[0].register_forward_pre_hook(lambda _, inputs: sizes.add(tuple(inputs[0].shape[2:]))):
+    with model[0].encoder.register_forward_pre_hook(lambda _, inputs: sizes.add(tuple(inputs[0].shape[2:]))):
         predictor(model)([scene(0, (280, 140))[0]])
         predictor(model)([scene(0, (13_000, 42))[0]])
     assert sizes == {(140, 280), (42, 42)}
@@ -85,9 +88,32 @@ def test_batches_by_size_visit_each_image_once_with_the_same_result(model, sets)
     assert all((alone[name] == batched[name]).mean() > 0.999 for name in alone)
 
 
+@pytest.mark.parametrize("inference", ["whole", "window"])
+def test_an_embedding_is_its_own_images_in_any_batch(model, inference):
+    images, own = [scene(seed, (131, 77))[0] for seed in range(3)], predictor(model, inference=inference, flip=True)
+    together, alone = [p.embedding for p in own(images)], [next(own([image])).embedding for image in images]
+    np.testing.assert_allclose(together, alone, atol=1e-3)
+    assert np.linalg.norm(np.float32(together), axis=1) == pytest.approx(1, abs=1e-2)
+    assert not np.allclose(alone[0], alone[1], atol=1e-3)
+
+
+@pytest.mark.skipif(not is_available(), reason="needs OpenVINO, which is installed on x86 Linux")
+def test_openvino_gives_torchs_predictions_and_reports_nothing(run, model):
+    compiled = load_predictor(ModelFile.open(run), Config(compile=True, precision="fp32"), Worker(torch.device("cpu")))
+    for size, count in (((131, 77), 3), ((5, 3), 1), ((518, 518), 1)):
+        images = [scene(seed, size)[0] for seed in range(count)]
+        for image, ours, theirs in zip(images, compiled(images), predictor(model)(images), strict=True):
+            assert_describes(ours, probabilities(model[0], image))
+            np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=2e-3)
+    assert sys.modules["openvino"]
+    assert not [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("settings", [{}, {"inference": "window", "flip": True}, {"precision": "fp16"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"inference": "window", "flip": True}, {"precision": "fp16"}, {"compile": True}]
+)
 def test_a_gpu_gives_the_cpus_masks(run, model, settings):
     images = [scene(seed, (131, 77))[0] for seed in range(11)]
     on_gpu = load_predictor(ModelFile.open(run), Config(**settings), Worker.alone("gpu"))

@@ -1,0 +1,137 @@
+"""`labelmill scale`: the same training on nested subsets of the pool. Runs go side by side, one on each worker."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+
+from ..pipeline.config import Fitted
+from ..storage.claims import Claim, claimed
+from ..storage.dataset import Manifest
+from ..storage.documents import require_empty, require_same
+from ..storage.errors import UserError, listed
+from ..storage.location import Location, Where
+from ..storage.runs import PRETRAINED, Pin
+from ..storage.selections import write_selection
+from ..storage.sweeps import SweepRecord
+from .actors import SetAside, Work, run_units
+from .cluster import check_worker_count
+from .console import Result, progress, warn
+from .forecasting import describe_sweep, finished_runs
+from .launching import Inputs, fetch_encoder, labels_alone, train_run
+from .settings import Settings, read_training
+
+
+class _Run(NamedTuple):
+    size: int
+    config: Fitted
+
+
+def scale(
+    recipe: Where | None = None,
+    *,
+    labeled: Where,
+    unlabeled: Where | Sequence[Where],
+    val: Where,
+    out: Where,
+    sizes: str | Sequence[int],
+    seeds: int = 3,
+    steps: int | None = None,
+    equal_epochs: bool = False,
+    workers: int | None = None,
+    settings: Settings | None = None,
+) -> Result:
+    """Measure what each size of pool adds, and forecast a larger one. Running it again continues or extends it."""
+    began, root, inputs = time.monotonic(), Location.of(out), Inputs.open(labeled, unlabeled, val)
+    asked = read_training(recipe, settings, steps)
+    check_worker_count(workers)
+    config, total = inputs.fit(asked), sum(map(len, inputs.pools))
+    if config.method == "supervised" or seeds < 1:
+        raise UserError("A sweep needs --unlabeled, a method that uses it, and --seeds of 1 or more.")
+    wanted = _read_sizes(sizes, total)
+    if not equal_epochs and max(wanted) > (most := (config.steps - config.burn_in) * config.batch):
+        raise UserError(
+            f"A run draws only {most:,} pool images, so --sizes {max(wanted)} would tell no more. Raise --steps."
+        )
+    pins = {"--labeled": [inputs.labeled], "--unlabeled": inputs.pools, "--val": [inputs.val]}
+    defining = {name: [str(Pin.of(data)) for data in sets if data] for name, sets in pins.items()}
+    defining |= config.defining("train") | {"--equal-epochs": equal_epochs}
+
+    with claimed(root) as claim:
+        record = SweepRecord(defining=defining, sizes=[0], seeds=[])
+        if not (saved := SweepRecord.find(root)):
+            require_empty(root, "sweep")
+        elif any("/checkpoints/" in file.name for file in root.walk()):
+            require_same(root, saved.defining, defining)
+            record = saved
+        record.sizes = sorted({*record.sizes, *wanted})
+        record.seeds = sorted({*record.seeds, *range(config.seed, config.seed + seeds)})
+        record.save(root)
+        done, runs = finished_runs(root, record), []
+        for seed, size in ((seed, size) for seed in record.seeds for size in reversed(record.sizes)):
+            length = max(config.burn_in + 1, config.steps * (size or total) // total) if equal_epochs else config.steps
+            if (size, seed) not in done:
+                runs.append(_Run(size, config.model_copy(update={"seed": seed, "steps": length})))
+        if runs:
+            _train_all(replace(inputs, pretrained=fetch_encoder(config.encoder, root)), runs, root, workers, claim)
+            (root / PRETRAINED).delete()
+    result = describe_sweep(root, record)
+    if result["forecast"] is None:
+        warn(f"No forecast. {result['finding']}")
+    return result | {"resumed_from": len(done), "seconds": round(time.monotonic() - began, 3)}
+
+
+def _read_sizes(sizes: str | Sequence[int], total: int) -> list[int]:
+    texts = sizes.replace(",", " ").split() if isinstance(sizes, str) else [str(size) for size in sizes]
+    if not all(text.isdecimal() and len(text) < 15 and (text == "0" or text[0] != "0") for text in texts):
+        raise UserError(f"Cannot read --sizes {sizes}. Write whole numbers of images, as in --sizes 1000,4000,16000.")
+    if not 0 < max(map(int, texts), default=0) <= total:
+        raise UserError(f"--sizes {sizes} must lie between 1 and the pool's {total:,} images.")
+    return list(map(int, texts))
+
+
+def _train_all(inputs: Inputs, runs: list[_Run], root: Location, workers: int | None, claim: Claim) -> None:
+    def prepared(run: _Run) -> tuple[Inputs, Fitted, Location]:
+        folder = root / SweepRecord.folder(run.size, run.config.seed)
+        return *(_subset(inputs, run, folder) if run.size else labels_alone(inputs, run.config)), folder / "run"
+
+    config = runs[0].config
+    files = [
+        claim.file,
+        *(data.location / Manifest.FILE for data in (inputs.labeled, *inputs.pools, inputs.val) if data),
+    ]
+    work = Work(_Trainer, runs, lambda run: run.config.steps, files, prepared, device=config.device, runs_network=True)
+    work.wait_minutes = config.wait_minutes
+    with progress("Training", sum(run.config.steps for run in runs), claim=claim) as bar:
+        outcomes = list(run_units(work, workers, bar))
+    if failed := [
+        f"size {run.size}, seed {run.config.seed} ({o.reason})" for run, o in outcomes if isinstance(o, SetAside)
+    ]:
+        raise UserError(f"Some runs failed: {listed(failed)}. Mend the cause and run the command again.")
+
+
+def _subset(inputs: Inputs, run: _Run, folder: Location) -> tuple[Inputs, Fitted]:
+    """The first images of the seed's own shuffle of all pools, so that each size holds the smaller ones."""
+    starts = np.cumsum([0, *map(len, inputs.pools)])
+    chosen, pools, weights = np.random.default_rng(run.config.seed).permutation(starts[-1])[: run.size], [], []
+    for number, pool in enumerate(inputs.pools):
+        if len(own := chosen[(chosen >= starts[number]) & (chosen < starts[number + 1])] - starts[number]):
+            parts = pool.manifest.parts if run.config.method == "self-training" else ["image"]
+            pools.append(write_selection(pool, own, folder / f"pool-{number}", parts, {"size": run.size}))
+            weights += (run.config.pool_weights or [])[number : number + 1]
+    return replace(inputs, pools=pools), run.config.model_copy(update={"pool_weights": weights or None})
+
+
+class _Trainer:
+    """Trains in its own process. An actor may be handed its next run early, and that one waits."""
+
+    def __init__(self) -> None:
+        self._turn = Lock()
+        self.on_progress: Callable[[int], object] = lambda steps: None
+
+    def __call__(self, run: tuple[Inputs, Fitted, Location]) -> None:
+        with self._turn:
+            train_run(*run, workers=1, on_step=self.on_progress)

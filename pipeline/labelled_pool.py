@@ -1,0 +1,116 @@
+"""The output of `label` as the analyses read it: a shard at a time, with a few numbers kept for each image."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from ..storage.errors import UserError
+from ..storage.labels import Finished, LabelsRecord
+from ..storage.location import Location
+from ..storage.references import Reference
+from ..storage.statistics import image_numbers, matrix
+from . import similarity
+from .trust import Judged
+
+SAMPLED_SHARDS = 64
+Reader = Callable[[pa.Table], np.ndarray]
+
+
+def embeddings_in(table: pa.Table) -> np.ndarray:
+    return matrix(table, "embedding")
+
+
+def signatures_in(table: pa.Table) -> np.ndarray:
+    return similarity.signatures(matrix(table, "embedding"), matrix(table, "thumbnail"))
+
+
+@dataclass
+class LabelledPool:
+    finished: Finished
+    reference: Reference | None
+
+    @staticmethod
+    def open(root: Location) -> "LabelledPool":
+        job = LabelsRecord.find(root)
+        if job is None:
+            raise UserError(f"{root} holds no labels. Give the output of `labelmill label`.")
+        return LabelledPool(Finished.read(root, job), Reference.find(root, job.model_digest))
+
+    def validated_by(self, val: "LabelledPool") -> "LabelledPool":
+        """With the labels of a labelled set as its yardstick, in place of the run's."""
+        ours, theirs, place = self.finished.job, val.finished.job, val.finished.root
+        if "truth" not in theirs.parts or not val.finished.images:
+            raise UserError(f"{place} has no true masks. Make it with `labelmill label MODEL VALIDATION_SET {place}`.")
+        if (theirs.model_digest, theirs.views) != (ours.model_digest, ours.views):
+            raise UserError(f"{place} came from another model, or other inference, flip or scales. Use the same.")
+        shards = list(val.finished.tables(("images", None), ("truth", None), ("embeddings", None)))
+        tables = dict(
+            zip(("images", "truth", "embeddings"), map(pa.concat_tables, zip(*shards, strict=True)), strict=True)
+        )
+        return replace(
+            self, reference=Reference(ours.views, (self.reference.tables if self.reference else {}) | tables)
+        )
+
+    def __len__(self) -> int:
+        return self.finished.images
+
+    def known(self, table: str, read: Reader = embeddings_in) -> np.ndarray | None:
+        """The vectors of the validation set (`embeddings`), or of the labelled set (`labeled_embeddings`)."""
+        found = self.reference and self.reference.tables.get(table)
+        return read(found) if found else None
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.column("confidence")
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([table[name].to_numpy().copy() for (table,) in self.finished.tables(("images", [name]))])
+
+    def vectors(self, read: Reader = embeddings_in) -> Iterator[np.ndarray]:
+        return (read(table) for (table,) in self.finished.tables(("embeddings", ["embedding", "thumbnail"])))
+
+    def sample(self, most: int, read: Reader = embeddings_in) -> np.ndarray:
+        """The vectors of about `most` images from all over the pool."""
+        rng, notes = np.random.default_rng(0), self.finished.notes
+        numbers = rng.permutation([number for number in notes if notes[number]["rows"]])[:SAMPLED_SHARDS].tolist()
+        some = replace(self, finished=replace(self.finished, notes={number: notes[number] for number in numbers}))
+        share = most / len(some)
+        return np.concatenate([piece[rng.random(len(piece)) < share] for piece in some.vectors(read)])
+
+    def duplicate_of(self, counted: np.ndarray | None = None) -> np.ndarray:
+        counted, sample = np.ones(len(self), bool) if counted is None else counted, self.sample(64_000, signatures_in)
+        return similarity.duplicates(self.vectors(signatures_in), sample, self._near, counted)
+
+    @cached_property
+    def leak_of(self) -> np.ndarray | None:
+        val = self.known("embeddings", signatures_in)
+        return None if val is None else similarity.leaks(self.vectors(signatures_in), val, self._near)
+
+    @cached_property
+    def distance(self) -> np.ndarray | None:
+        labeled = self.known("labeled_embeddings")
+        return None if labeled is None else similarity.distances(self.vectors(), labeled)
+
+    @cached_property
+    def _near(self) -> float:
+        known = [self.known(table, signatures_in) for table in ("embeddings", "labeled_embeddings")]
+        return similarity.duplicate_distance(self.sample(2000, signatures_in), *(x for x in known if x is not None))
+
+    def class_rows(self) -> tuple[np.ndarray, ...]:
+        """For each image and class in it: the image's row, the class, its pixels, and their mean confidence."""
+        columns, pieces, start = ["class_id", "pixels", "confidence"], [], 0
+        for images, classes in self.finished.tables(("images", ["key"]), ("classes", ["key", *columns])):
+            pieces.append([start + image_numbers(classes, images), *(classes[c].to_numpy().copy() for c in columns)])
+            start += len(images)
+        return tuple(map(np.concatenate, zip(*pieces, strict=True)))
+
+    def disagreement(self) -> np.ndarray:
+        if "truth" not in self.finished.job.parts:
+            raise UserError(
+                f"{self.finished.root} has no true masks to find errors in. Run `labelmill label` on a labelled set."
+            )
+        shards = self.finished.tables(("images", ["key", "confidence"]), ("truth", None))
+        return np.concatenate([Judged.of(*tables).disagreement() for tables in shards])
