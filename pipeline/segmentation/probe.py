@@ -44,7 +44,8 @@ def warm_start(
     warn: Callable[[str], None],
 ) -> None:
     """Fit the network's probe to the labels, and then again to those and the pool's pseudo-labels."""
-    crops = min(max(config.steps * config.batch // 8, CROPS[0]), CROPS[1])
+    least = min(CROPS[0], max(16, 2 * PATCHES // (config.crop // PATCH) ** 2))  # fewer large crops hold enough patches
+    crops = min(max(config.steps * config.batch // 8, least), CROPS[1])
     each = worker.micro_batch(config.micro_batch, config.crop)
 
     def patches(purpose: Purpose, labeler: nn.Module | None = None) -> Patches:
