@@ -37,6 +37,7 @@ bench-gpu: test-gpu
 bench-scale: install
 	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/million.py
 	$(BIN)/python benchmarks/hundred_million.py
 
 demo: install

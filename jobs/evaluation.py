@@ -11,7 +11,7 @@ from ..storage.errors import DamagedError, check_bad_share
 from ..storage.location import Where
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, skipped_fields, timing
+from .console import Result, progress, skipped_fields, timing, warn
 from .settings import Settings, read_settings
 
 UNIT_IMAGES = 128
@@ -24,6 +24,8 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
     config = Config.parse(read_settings(settings), "eval")
     file, truth = ModelFile.open(model), Dataset.open(dataset)
     require_truth(truth, file.card.classes, str(file.location))
+    if truth.manifest.model:
+        warn(f"{truth.location} holds a model's masks, so these scores are agreement with it, and not accuracy.")
     from ..pipeline.inference import Tally
     from ..pipeline.tasks import TASKS
     from ..pipeline.workers import Evaluator
@@ -47,5 +49,6 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
             tally += outcome
     check_bad_share(tally.skipped, len(truth), config.max_bad, "--set max_bad=SHARE")
     result = {"model": file.location.url, "role": file.card.role, "step": file.card.step, "images": tally.images}
+    result["against"] = "model-made labels" if truth.manifest.model else None
     scores = TASKS[file.card.task].scores(tally.total, file.card.classes)
     return result | skipped_fields(tally.skipped) | scores | timing(began, tally.images)

@@ -48,10 +48,15 @@ def describe_sweep(root: Location, record: SweepRecord) -> Result:
         predicted, measured = scaling.interval(scaling.predicted_largest(scores)), rows[-1]["miou"]
         result["self_test"] = {"size": largest, **_named("predicted", predicted), "measured": measured}
         result["self_test"]["passed"] = predicted.low <= measured <= predicted.high
+    run = next(run for (size, _), run in runs.items() if size == largest)
     if reason := scaling.objection(scores):
         return result | {"finding": reason}
+    if (drawn := (run["steps"] - run["config"]["burn_in"]) * run["batch"]) < largest:
+        return result | {
+            "finding": f"A run draws only {drawn:,} pool images, so larger pools look alike. Raise --steps."
+        }
 
-    law, run = scaling.Law.fit(scores), next(run for (size, _), run in runs.items() if size == largest)
+    law = scaling.Law.fit(scores)
     result["forecast"] = []
     for size in (largest * factor for factor in FACTORS):
         grown = run["steps"] * size / largest if record.defining["--equal-epochs"] else run["steps"]

@@ -42,6 +42,11 @@ class Inputs:
         names = unlabeled if isinstance(unlabeled, Sequence) and not isinstance(unlabeled, str) else [unlabeled]
         return Inputs(Dataset.open(labeled), list(map(Dataset.open, names)), None if val is None else Dataset.open(val))
 
+    def pins(self) -> dict[str, list[str]]:
+        """What a job of several runs must find again."""
+        sets = {"--labeled": [self.labeled], "--unlabeled": self.pools, "--val": [self.val] if self.val else []}
+        return {option: [str(Pin.of(dataset)) for dataset in own] for option, own in sets.items()}
+
     def fit(self, asked: dict[str, Any]) -> Fitted:
         """Check that the inputs suit each other and the settings, and choose what was left open."""
         labeled, pools, teacher = self.labeled, self.pools, self.teacher
@@ -50,8 +55,12 @@ class Inputs:
         config = Config.parse(asked | ({"method": method} if asked.get("method", "auto") == "auto" else {}), "train")
         if not labeled.is_labeled:
             raise UserError(f"--labeled {labeled.location} has no masks. Pack it again with --masks or --list.")
+        if labeled.manifest.model:
+            warn(f"--labeled {labeled.location} holds a model's masks, which will be learnt as the truth.")
         if self.val is not None:
             require_truth(self.val, labeled.manifest.classes, str(labeled.location))
+            if self.val.manifest.model:
+                raise UserError(f"--val {self.val.location} holds a model's masks. Give a data set with true ones.")
             for trained_on in (labeled, *pools):
                 warn_of_overlap(self.val, trained_on)
         if config.method != "supervised" and not pools:

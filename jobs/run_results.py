@@ -51,7 +51,7 @@ def describe_rounds(root: Location, record: Rounds) -> Result:
         rows = [{"round": n, "miou": run["miou"], "seconds": run["training_seconds"]} for n, run in enumerate(runs)]
         result |= {"rounds": rows, "steps": runs[best]["steps"], "best_round": best, "miou": runs[best]["miou"]}
     if len(runs) > 1 and result["miou"] is not None:
-        result |= describe_gain(runs[-1] | {"miou": max(run["miou"] for run in runs[1:])}, runs[0])
+        result |= describe_gain(runs[-1], runs[0])  # the best of several rounds would gain by luck alone
     return result
 
 

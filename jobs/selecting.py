@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from ..pipeline.rankings import RANKINGS
 from ..storage.claims import claimed
 from ..storage.documents import write_table
 from ..storage.errors import UserError, listed, unknown
+from ..storage.images import decode_plane
 from ..storage.location import Location, Where
 from ..storage.selections import RANKING, write_selection
 from .console import MOST_LISTED, Result, timing, warn
@@ -52,8 +54,11 @@ def select(
             pixels >= LEAST_PRESENCE * pool.column("pixels")[rows]
         )
         drops["other_classes"] = np.bincount(rows[shows], minlength=len(pool)) == 0
-    if not keep_leaks and by != "errors" and pool.leak_of is not None:
-        drops["leaked"] = pool.leak_of >= 0
+    if not keep_leaks and by != "errors":
+        if pool.leak_of is None:
+            warn("These labels came without a validation set, so copies of its images cannot be left out.")
+        else:
+            drops["leaked"] = pool.leak_of >= 0
     if dedupe:
         drops["duplicates"] = pool.duplicate_of(~np.any(list(drops.values()), axis=0)) >= 0
     left_out = {reason: int(dropped.sum()) for reason, dropped in drops.items() if dropped.any()}
@@ -64,12 +69,16 @@ def select(
         warn(f"Only {len(allowed)} images pass the filters, and --count asks for {count}.")
     chosen, scores = RANKINGS[by](pool, allowed, min(len(allowed), count or math.ceil((share or 1) * len(pool))))
 
-    is_chosen, source = np.isin(rows, chosen), pool.finished.dataset
-    by_class = {n: int(total) for n, total in enumerate(np.bincount(ids[is_chosen], pixels[is_chosen])) if total}
+    source, is_chosen = pool.finished.dataset, np.isin(rows, chosen)
+    parts, counts = job.parts, np.bincount(ids[is_chosen], pixels[is_chosen])
+    if "truth" in parts:  # the people's masks are worth more than the model's
+        masks = (decode_plane(sample.parts["truth"]) for sample in source.samples(chosen.tolist(), ["truth"]))
+        parts, counts = ["image", "truth"], reduce(np.add, (mask.histogram() for mask in masks))
+    by_class = {number: int(total) for number, total in enumerate(counts) if total}
     criteria = {"--by": by, "--count": count, "--share": share, "--min-confidence": min_confidence, "--class": names}
     with claimed(root):
         criteria |= {"--dedupe": dedupe, "--keep-leaks": keep_leaks}
-        selection = write_selection(source, chosen, root, job.parts, criteria, by_class)
+        selection = write_selection(source, chosen, root, parts, criteria, by_class)
         in_order = pa.concat_tables(selection.tables(["name"])).take(np.searchsorted(np.sort(chosen), chosen))
         write_table(root / RANKING, ranking := in_order.append_column("score", pa.array(scores[chosen], pa.float64())))
     result = {"location": root.url, "by": by, "images": len(chosen), "of": len(pool), "left_out": left_out}

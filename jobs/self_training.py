@@ -12,13 +12,13 @@ from ..pipeline.stability import stabilities
 from ..storage.claims import claimed
 from ..storage.dataset import Dataset, Manifest
 from ..storage.documents import read_table, require_empty, require_same, write_table
-from ..storage.errors import DamagedError, UserError
+from ..storage.errors import DamagedError, UserError, listed
 from ..storage.index import Row
 from ..storage.location import Location
-from ..storage.runs import BEST, LAST, Pin, Rounds, snapshot_file
+from ..storage.runs import BEST, LAST, Rounds, snapshot_file
 from ..storage.selections import write_selection
 from .actors import SetAside, Work, run_units
-from .console import Result, note, progress
+from .console import Result, note, progress, warn
 from .labeling import label
 from .launching import Inputs, labels_alone, train_run
 from .run_results import describe_rounds
@@ -52,14 +52,14 @@ def self_train(
     if config.threshold and not views.confidence_scale:
         raise UserError("A threshold needs the confidence maps that confidence_scale=0 leaves out. Drop one of them.")
 
-    pools = [str(Pin.of(pool)) for pool in inputs.pools]
-    defining = config.defining("train") | views.defining("label") | {"--stable": stable, "--unlabeled": pools}
+    defining = inputs.pins() | config.defining("train") | views.defining("label") | {"--stable": stable}
     with claimed(root):
         if not (saved := Rounds.find(root)):
             require_empty(root, "run")
         elif (root / Rounds.run(0) / LAST).is_file():
             require_same(root, saved.defining, defining)
-        record = Rounds(defining=defining, rounds=max(rounds, saved.rounds if saved else 0))
+        done = describe_rounds(root, saved).get("rounds", []) if saved else []
+        record = Rounds(defining=defining, rounds=max(rounds, len(done) - 1))
         record.save(root)
         stages = _Stages(inputs, config, labeling, workers)
         note("Round 0: training on labels alone.")
@@ -68,6 +68,7 @@ def self_train(
             note(f"Round {number}: labelling the pool, and training again.")
             teacher, folder = root / Rounds.run(number - 1), (root / Rounds.run(number)).parent
             labels = stages.stable_first(teacher, folder, stable) if stable else stages.all_at_once(teacher, folder)
+            stages.check_drift(labels, number)
             stages.retrain(labels, root / Rounds.run(number))
         result = describe_rounds(root, record)
         best, last = root / Rounds.run(result["best_round"]), root / Rounds.run(record.rounds) / LAST
@@ -85,6 +86,7 @@ class _Stages:
     config: Fitted
     labeling: dict[str, Any]
     workers: int | None
+    first_shares: np.ndarray | None = None
 
     def all_at_once(self, teacher: Location, folder: Location) -> list[list[Dataset]]:
         """ST. Returns the labels of each pool."""
@@ -95,17 +97,30 @@ class _Stages:
         labels, rests = [], []
         for number, pool in enumerate(self.inputs.pools):
             own = folder / f"pool-{number}"
-            order = np.argsort(-self._stability(teacher, pool, own), kind="stable")
+            scores = self._stability(teacher, pool, own)
+            order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores >= 0)]
+            cut = max(1, int(share * len(order)))
             first, rest = (
                 write_selection(pool, rows, own / name, ["image"], {"--stable": share})
-                for name, rows in zip(("stable", "rest"), np.split(order, [int(share * len(pool))]), strict=True)
+                for name, rows in zip(("stable", "rest"), np.split(order, [cut]), strict=True)
             )
             labels.append([self._label(teacher, first, own / "stable-labels")])
             rests.append(rest)
         self.retrain(labels, folder / "stable-run")
         for own, rest in zip(labels, rests, strict=True):
-            own.append(self._label(folder / "stable-run", rest, rest.location.parent / "rest-labels"))
+            if len(rest):
+                own.append(self._label(folder / "stable-run", rest, rest.location.parent / "rest-labels"))
         return labels
+
+    def check_drift(self, labels: list[list[Dataset]], number: int) -> None:
+        shares = np.average(
+            [part.manifest.shares for own in labels for part in own], 0, [len(part) for own in labels for part in own]
+        )
+        self.first_shares = shares if self.first_shares is None else self.first_shares
+        moved = np.flatnonzero(abs(np.log((shares + 0.002) / (self.first_shares + 0.002))) > np.log(2))
+        if len(moved):
+            names = listed(self.inputs.labeled.manifest.classes[class_id] for class_id in moved)
+            warn(f"In round {number}, the share of {names} has halved or doubled since round 1. More may do harm.")
 
     def retrain(self, labels: list[list[Dataset]], run: Location) -> None:
         weights = self.config.pool_weights and [

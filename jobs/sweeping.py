@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 from threading import Lock
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ..storage.dataset import Manifest
 from ..storage.documents import require_empty, require_same
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
-from ..storage.runs import PRETRAINED, Pin
+from ..storage.runs import PRETRAINED
 from ..storage.selections import write_selection
 from ..storage.sweeps import SweepRecord
 from .actors import SetAside, Work, run_units
@@ -53,28 +54,26 @@ def scale(
         raise UserError("A sweep needs --unlabeled, a method that uses it, and --seeds of 1 or more.")
     wanted = _read_sizes(sizes, total)
     if not equal_epochs and max(wanted) > (most := (config.steps - config.burn_in) * config.batch):
-        raise UserError(
-            f"A run draws only {most:,} pool images, so --sizes {max(wanted)} would tell no more. Raise --steps."
-        )
-    pins = {"--labeled": [inputs.labeled], "--unlabeled": inputs.pools, "--val": [inputs.val]}
-    defining = {name: [str(Pin.of(data)) for data in sets if data] for name, sets in pins.items()}
-    defining |= config.defining("train") | {"--equal-epochs": equal_epochs}
+        warn(f"A run draws only {most:,} pool images, so larger sizes will look alike. Raise --steps for a forecast.")
+    defining = inputs.pins() | config.defining("train") | {"--equal-epochs": equal_epochs}
 
     with claimed(root) as claim:
-        record = SweepRecord(defining=defining, sizes=[0], seeds=[])
         if not (saved := SweepRecord.find(root)):
             require_empty(root, "sweep")
         elif any("/checkpoints/" in file.name for file in root.walk()):
             require_same(root, saved.defining, defining)
-            record = saved
-        record.sizes = sorted({*record.sizes, *wanted})
-        record.seeds = sorted({*record.seeds, *range(config.seed, config.seed + seeds)})
+        done, runs, own_seeds = finished_runs(root, saved) if saved else {}, [], range(config.seed, config.seed + seeds)
+        record = SweepRecord(
+            defining=defining,
+            sizes=sorted({0, *wanted, *(size for size, _ in done)}),
+            seeds=sorted({*own_seeds, *(seed for _, seed in done)}),
+        )
         record.save(root)
-        done, runs = finished_runs(root, record), []
-        for seed, size in ((seed, size) for seed in record.seeds for size in reversed(record.sizes)):
-            length = max(config.burn_in + 1, config.steps * (size or total) // total) if equal_epochs else config.steps
+        for seed, size in product(record.seeds, reversed(record.sizes)):
+            with_pool = (config.steps - config.burn_in) * (size if size and equal_epochs else total) // total
             if (size, seed) not in done:
-                runs.append(_Run(size, config.model_copy(update={"seed": seed, "steps": length})))
+                changes = {"seed": seed, "steps": config.burn_in + max(1, with_pool)}
+                runs.append(_Run(size, config.model_copy(update=changes)))
         if runs:
             _train_all(replace(inputs, pretrained=fetch_encoder(config.encoder, root)), runs, root, workers, claim)
             (root / PRETRAINED).delete()
@@ -119,7 +118,9 @@ def _subset(inputs: Inputs, run: _Run, folder: Location) -> tuple[Inputs, Fitted
     chosen, pools, weights = np.random.default_rng(run.config.seed).permutation(starts[-1])[: run.size], [], []
     for number, pool in enumerate(inputs.pools):
         if len(own := chosen[(chosen >= starts[number]) & (chosen < starts[number + 1])] - starts[number]):
-            parts = pool.manifest.parts if run.config.method == "self-training" else ["image"]
+            parts = [part for part in pool.manifest.parts if part != "truth"][
+                : 3 if run.config.method == "self-training" else 1
+            ]
             pools.append(write_selection(pool, own, folder / f"pool-{number}", parts, {"size": run.size}))
             weights += (run.config.pool_weights or [])[number : number + 1]
     return replace(inputs, pools=pools), run.config.model_copy(update={"pool_weights": weights or None})

@@ -4,6 +4,7 @@ import sys
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from threading import Lock
 from typing import Any
 
 import torch
@@ -32,9 +33,11 @@ class CompiledNetwork:
             "ENABLE_CPU_PINNING": False,  # or a machine's workers would all take the same cores
         }
         self._request = openvino.Core().compile_model(graph, "CPU", options).create_infer_request()
+        self._turn = Lock()  # a request has one set of outputs
 
     def predict(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits, embeddings = map(torch.from_numpy, self._request.infer([images.contiguous().numpy()]).to_tuple())
+        with self._turn:
+            logits, embeddings = map(torch.from_numpy, self._request.infer([images.contiguous().numpy()]).to_tuple())
         return logits.movedim(-1, 1), embeddings
 
 

@@ -87,7 +87,7 @@ class Config(BaseModel):
         None, "The confidence at which a pseudo-label is trained on. Auto: 0.6 rising to 0.95; 0 if stored", ge=0, le=1
     )
     steer: bool | None = _key(
-        None, "Pull back a class whose share of the pseudo-labels halves or doubles. Auto: in all but long runs"
+        None, "Pull back a class whose share of a teacher's labels halves or doubles. Auto: in all but long runs"
     )
     snapshots: int = _key(0, "Also keep the weights at so many evenly spaced steps", ge=0, le=100)
     ohem: bool = _key(False, "Train on the hard labelled pixels only")

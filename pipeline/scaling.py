@@ -53,8 +53,8 @@ def _rise(size: Any, knee: np.ndarray, power: np.ndarray) -> np.ndarray:
     return 1 - (1 + size / knee) ** -power
 
 
-def interval(draws: np.ndarray, level: float = LEVEL) -> Estimate:
-    return Estimate(*np.quantile(draws, [0.5, (1 - level) / 2, (1 + level) / 2]).tolist())
+def interval(draws: np.ndarray) -> Estimate:
+    return Estimate(*np.quantile(draws, [0.5, (1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist())
 
 
 def seed_noise(scores: Scores) -> tuple[float, int]:
@@ -94,10 +94,10 @@ def objection(scores: Scores) -> str | None:
     law, spare = Law.fit(scores), max(1, len(scores) - 3)
     if fdtrc(spare, freedom, max(0, law.misfit - freedom * noise**2) / spare / (noise**2 + 1e-12)) < 0.01:
         return "The fit is not identified: the scores do not follow a saturating power law."
-    _, low, high = interval(predicted_largest(scores), 0.99)
-    if not low <= np.mean(scores[largest]) <= high:
-        return "The fit failed its test: the smaller sizes do not predict the largest."
     _, low, high = interval(law.gain(4 * largest) - law.gain(largest))
     if high - low > gain.value:
         return "The fit is not identified: the curve has not bent enough to say where it leads. Add a larger size."
+    _, low, high = interval(predicted_largest(scores))
+    if not low <= np.mean(scores[largest]) <= high:
+        return "The fit failed its test: the smaller sizes do not predict the largest."
     return None

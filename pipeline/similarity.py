@@ -75,7 +75,7 @@ def varied(embeddings: np.ndarray, weights: np.ndarray, count: int) -> np.ndarra
     gaps = np.full(len(embeddings), 2.0)
     for _ in range(min(count, len(embeddings))):
         chosen.append(row := int(np.argmax((weights + 1e-9) * gaps)))
-        gaps = np.minimum(gaps, np.sqrt((2 - 2 * embeddings @ embeddings[row]).clip(min=0)))
+        gaps = np.minimum(gaps, np.sqrt((2 - 2 * (embeddings @ embeddings[row])).clip(min=0)))
         gaps[row] = -1
     return np.array(chosen, np.int64)
 
@@ -87,7 +87,7 @@ def _batches(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 def _squared_distances(embeddings: np.ndarray) -> np.ndarray:
     centred = embeddings - embeddings[0]  # or rounding would hide the small ones
     lengths = np.square(centred).sum(1)
-    return lengths[:, None] + lengths - 2 * centred @ centred.T
+    return lengths[:, None] + lengths - 2 * (centred @ centred.T)
 
 
 def _within(index: Any, queries: np.ndarray, near: float) -> np.ndarray:

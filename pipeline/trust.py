@@ -20,11 +20,11 @@ class Estimate(NamedTuple):
     high: float
 
 
-def t_quantile(freedom: float, level: float = LEVEL) -> float:
+def t_quantile(freedom: float) -> float:
     """The half-width of a two-sided interval, in standard errors."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(freedom, (1 + level) / 2))
+    return float(stdtrit(freedom, (1 + LEVEL) / 2))
 
 
 def at_least(histograms: np.ndarray) -> np.ndarray:

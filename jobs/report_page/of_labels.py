@@ -82,11 +82,13 @@ def _findings(result: Result) -> list[Finding]:
         )
     if far := result.get("far_from_labeled"):
         findings.append(
-            f"Far from every labelled image: {far / result['images']:.0%} of the pool, where about 5% is usual. "
-            "`select --by odd` lists those images."
+            f"Far from the labelled images (up to 256 of them): {far / result['images']:.0%} of the pool, where about "
+            "5% is usual. `select --by odd` lists those images."
         )
     warnings = list(result["caveats"])
-    if weak := [row["class"] for row in result["classes"] if (row.get("precision") or 100) < 80]:
+    if weak := [
+        row["class"] for row in result["classes"] if row.get("precision") is not None and row["precision"] < 80
+    ]:
         warnings.append(f"Even at {THRESHOLD}, over a fifth of the pixels are wrong in: {listed(weak, 10)}.")
     if absent := [row["class"] for row in result["classes"] if not row["images"]]:
         warnings.append(f"No pixel of the pool was labelled as: {listed(absent, 10)}.")

@@ -71,6 +71,16 @@ def test_mended_masks_are_never_judged_by_the_old_ones(run, tmp_path):
         jobs.label(run, tmp_path / "second", tmp_path / "labels")
 
 
+def test_a_models_masks_never_pass_for_the_truth(run, labels, sets, tmp_path):
+    jobs.label(run, sets.val, tmp_path / "labels")
+    jobs.select(tmp_path / "labels", tmp_path / "suspects", by="errors")
+    assert stored(tmp_path / "suspects", "mask") == stored(sets.val, "mask")
+    assert jobs.inspect(tmp_path / "suspects", verify=True)["classes"] == jobs.inspect(sets.val)["classes"]
+    assert jobs.eval(run, labels)["against"] == "model-made labels"
+    with pytest.raises(UserError, match="holds a model's masks"):
+        jobs.train(labeled=sets.labeled, val=labels, out=tmp_path / "run", settings=TINY)
+
+
 def test_pandas_and_duckdb_read_the_tables_as_they_lie(run, labels):
     for folder in (*(labels / "stats").iterdir(), *(run / "metrics").iterdir()):
         assert len(duckdb.read_parquet(f"{folder}/*.parquet").fetchall()) == len(pd.read_parquet(folder)) > 0

@@ -27,10 +27,13 @@ def test_the_readme_and_the_python_examples_run(tmp_path, monkeypatch):
         (tmp_path / "made/truth").rename(tmp_path / masks)
     shutil.copy(classes, tmp_path / "classes.txt")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("labelmill.jobs.settings.read_recipe", lambda recipe: TINY | {"steps": 2})
+    monkeypatch.setattr("labelmill.jobs.settings.read_recipe", lambda recipe: TINY | {"steps": 3})
 
-    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("labelmill")]
-    for line in lines:
+    pages = ("README.md", "docs/recipes.md", "docs/analysis.md")
+    text = "".join(block for page in pages for block in blocks(page, "sh"))
+    for large, small in {"dinov2-base": "tiny-untrained", "1000,4000,16000": "1,2,3 --seeds 1"}.items():
+        text = text.replace(large, small)
+    for line in (line for line in text.splitlines() if line.startswith("labelmill")):
         assert CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False).exit_code == 0, line
     for page in ("docs/labelling.md", "docs/configuration.md"):
         exec("\n".join(blocks(page, "python")), {})

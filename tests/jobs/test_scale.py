@@ -15,7 +15,7 @@ def test_a_sweep_has_nested_subsets_and_resumes_and_grows(sets, tmp_path):
     assert (first["forecast"], first["finding"]) == (None, "One seed cannot tell a gain from noise. Add seeds.")
     before = snapshot(tmp_path / "sweep/size-4/seed-0")
     shutil.rmtree(tmp_path / "sweep/size-17/seed-0/run")
-    result = jobs.scale(**options, sizes=[8], seeds=2)
+    result = jobs.scale(**options, sizes=[8, 17], seeds=2)
     assert (result["resumed_from"], result["runs"]) == (2, {"done": 8, "of": 8})
     assert snapshot(tmp_path / "sweep/size-4/seed-0") == before
     assert result.items() >= {k: v for k, v in jobs.inspect(tmp_path / "sweep").items() if k != "kind"}.items()
@@ -38,13 +38,15 @@ def test_a_sweep_has_nested_subsets_and_resumes_and_grows(sets, tmp_path):
 
 
 def test_equal_epochs_give_a_smaller_pool_fewer_steps(sets, tmp_path):
-    jobs.scale(**sets.inputs, out=tmp_path, sizes="6,17", seeds=1, steps=6, equal_epochs=True, settings=QUICK)
-    assert [jobs.inspect(tmp_path / f"size-{size}/seed-0/run")["steps"] for size in (0, 6, 17)] == [6, 2, 6]
+    jobs.scale(
+        **sets.inputs, out=tmp_path, sizes="6,17", seeds=1, steps=7, equal_epochs=True, settings=QUICK | {"burn_in": 1}
+    )
+    assert [jobs.inspect(tmp_path / f"size-{size}/seed-0/run")["steps"] for size in (0, 6, 17)] == [7, 3, 7]
 
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [("1k", "whole numbers"), ("1,000", "whole numbers"), ("18", "pool's 17"), ("", "between"), ("17", "only 8")],
+    [("1k", "whole numbers"), ("1,000", "whole numbers"), ("18", "pool's 17"), ("", "between")],
 )
 def test_bad_sizes(sets, tmp_path, sizes, message):
     with pytest.raises(UserError, match=message):

@@ -103,6 +103,9 @@ def test_rounds_of_st_can_be_added(sets, tmp_path):
     assert "2 of 2 rounds" in jobs.report(tmp_path / "st")["findings"][0]["finding"]
     with pytest.raises(UserError, match="--stable was None"):
         jobs.train(**options, stable=0.5)
+    with pytest.raises(UserError, match="--val was"):
+        jobs.train(**options | {"val": None}, rounds=5)
+    assert jobs.train(**options, rounds=1)["planned_rounds"] == 2
 
 
 def test_st_plus_plus_learns_the_stable_half_first_and_resumes_at_any_stage(sets, tmp_path, monkeypatch):

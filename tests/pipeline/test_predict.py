@@ -1,4 +1,5 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -105,6 +106,10 @@ def test_openvino_gives_torchs_predictions_and_reports_nothing(run, model):
         for image, ours, theirs in zip(images, compiled(images), predictor(model)(images), strict=True):
             assert_describes(ours, probabilities(model[0], image))
             np.testing.assert_allclose(ours.embedding, theirs.embedding, atol=2e-3)
+    with ThreadPoolExecutor(2) as threads:  # as an actor with two units calls it
+        images = [scene(seed, (131, 77))[0] for seed in range(40)]
+        masks = list(threads.map(lambda image: next(compiled([image])).mask, images))
+    assert all(np.array_equal(mask, next(compiled([image])).mask) for mask, image in zip(masks, images, strict=True))
     assert sys.modules["openvino"]
     assert not [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
 

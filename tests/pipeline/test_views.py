@@ -62,3 +62,14 @@ def test_strong_colours_stay_in_range_and_are_grey_a_fifth_of_the_time():
     assert all(view.min() >= 0 and view.max() <= 255.01 for view in strong)
     assert sum(torch.allclose(view[0], view[1], atol=0.01) for view in strong) == pytest.approx(60, abs=20)
     assert sum(torch.allclose(view, image.float(), atol=0.01) for view in strong) == pytest.approx(28, abs=14)
+
+
+@pytest.mark.parametrize("rescale", [1, 2, 4])
+def test_decoding_a_png_only_as_far_as_the_crop_changes_nothing(rescale):
+    pixels = np.random.default_rng(0).integers(256, size=(150, 70, 3), dtype=np.uint8)
+    for seed in range(30):
+        png, bmp = (
+            views.weak_view(Sample(None, {"image": encoded(pixels, form)}), 28, np.random.default_rng(seed), rescale)
+            for form in ("PNG", "BMP")
+        )
+        assert np.array_equal(png["image"], bmp["image"])
