@@ -79,7 +79,11 @@ def train(size: int, pool: str) -> None:
 
     run = Location.of(f"{ROOT}/{size}/run")
     command = [*LABELMILL, "train", "--labeled", f"{ROOT}/labeled", "--unlabeled", pool, "--out", run, "--workers=2"]
-    command += ["--json", "--steps=400", *(f"--set={key}={value}" for key, value in (TINY | {"burn_in": 0}).items())]
+    command += [
+        "--json",
+        "--steps=400",
+        *(f"--set={key}={value}" for key, value in (TINY | {"burn_in": 0, "labeled_ratio": 1}).items()),
+    ]
     first = measure(*command, stop_when=lambda: bool((job := running_job(run)) and job.done > 100))
     started = jobs.inspect(run)["start_seconds"]
     second = measure(*command)
@@ -97,6 +101,7 @@ def train(size: int, pool: str) -> None:
 def latency() -> None:
     """One worker's loader, on 640x480 images at crop 518, through a proxy that delays every request by 50 ms."""
     from labelmill.pipeline.config import Config
+    from labelmill.pipeline.default_recipe import Data
     from labelmill.pipeline.hardware import Worker
     from labelmill.pipeline.loader import Loader
     from labelmill.pipeline.segmentation.views import weak_view
@@ -108,7 +113,8 @@ def latency() -> None:
         proxy.latency, os.environ["AWS_ENDPOINT_URL"] = 0.05, proxy.url
         pool, labeled = (Dataset.open(f"s3a://scale/{name}") for name in ("large/pool", "labeled"))  # a new client
         os.environ["AWS_ENDPOINT_URL"] = direct
-        config = Config(crop=518, batch=8, burn_in=0, steps=1000).fitted(len(pool), 480)
+        config = Config(crop=518, batch=8, burn_in=0, steps=1000, labeled_ratio=1, rescale=2)
+        config = config.fitted(Data(len(pool), 480))
         batches = Loader(labeled, [pool], config, weak_view, Worker.alone("cpu")).batches(0)
         list(itertools.islice(batches, 10))
         began = time.monotonic()

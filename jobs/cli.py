@@ -224,11 +224,12 @@ def export(
     dest: Annotated[str, Argument(help="A folder or prefix; for coco and onnx, it may be a file.")],
     form: Annotated[str, Option("--format", help="png, overlay, coco, cityscapes or onnx.", metavar="NAME")] = "png",
     threshold: Annotated[float | None, Option(help="Ignore the pixels below this confidence.", metavar="T")] = None,
+    precision: Annotated[float | None, Option(help="Or below each class's threshold for this.", metavar="P")] = None,
     workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
     """Write masks, or a model, in a form that other tools read."""
-    _run("export", as_json, source, dest, format=form, threshold=threshold, workers=workers)
+    _run("export", as_json, source, dest, format=form, threshold=threshold, precision=precision, workers=workers)
 
 
 def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:

@@ -24,16 +24,23 @@ from ..storage.sources.cityscapes import LABEL_IDS
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, timing, warn
+from .statistics import thresholds_for
 
 
 def export(
-    source: Where, dest: Where, *, format: str = "png", threshold: float | None = None, workers: int | None = None
+    source: Where,
+    dest: Where,
+    *,
+    format: str = "png",
+    threshold: float | None = None,
+    precision: float | None = None,
+    workers: int | None = None,
 ) -> Result:
     """Write masks, or a model, in a form that other tools read. No file that exists is ever changed."""
     began, form, target = time.monotonic(), format.lower(), Location.of(dest)
     check_worker_count(workers)
     if form == "onnx":
-        if threshold is not None:
+        if threshold is not None or precision is not None:
             raise UserError("--threshold applies to labels. Compare the ONNX model's `confidence` output instead.")
         return _export_onnx(ModelFile.open(source), target) | {"seconds": timing(began, 0)["seconds"]}
     if form not in FORMATS:
@@ -43,7 +50,10 @@ def export(
     if not suffix and not target.name.lower().endswith(".json"):
         target = target / "annotations.json"
     folder = target if suffix else target.parent
-    exporter = Exporter(dataset.location, folder, form, threshold_bin(threshold or 0))
+    if threshold is not None and precision is not None:
+        raise UserError("--precision chooses a threshold for each class. Give it or --threshold, not both.")
+    least = threshold_bin(threshold or 0) if precision is None else thresholds_for(dataset.location, precision)
+    exporter = Exporter(dataset.location, folder, form, least)
     _check(dataset, exporter)
     job = LabelsRecord.find(dataset.location)
     if job and not Finished.read(dataset.location, job).is_complete:

@@ -7,7 +7,7 @@ from ..pipeline.model_files import ModelFile
 from ..pipeline.similarity import SHIFT_SAMPLE, is_shifted
 from ..pipeline.statistics import COLUMNS, summarise, threshold_bin
 from ..pipeline.trust import LEAST_IMAGES, Judged, held_out, reliability
-from ..storage.errors import UserError
+from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.runs import Rounds, RunRecord
 from ..storage.statistics import BINS
@@ -105,6 +105,17 @@ def describe_held_out(judged: Judged, classes: list[str], threshold: float, prec
         "validation_accuracy": held_out(pixels, right, 0)["precision"],
     }
     return overall | held_out(pixels, right, first) | {"classes": rows, "reliability": reliability(pixels, right)}
+
+
+def thresholds_for(labels: Location, precision: float) -> tuple[int, ...]:
+    """Each class's threshold in percent. One that the validation set cannot vouch for keeps no pixel."""
+    result = describe_pool(open_pool(labels), 0, precision, similar=False)
+    for caveat in result["caveats"]:
+        warn(caveat)
+    own = [row["own_threshold"] for row in result["classes"]]
+    if dropped := [row["class"] for row in result["classes"] if row["own_threshold"] is None]:
+        warn(f"No threshold reaches that precision for {listed(dropped, 20)}, so all such pixels are ignored.")
+    return tuple(BINS if threshold is None else round(BINS * threshold) for threshold in own)
 
 
 def _of_model(model: ModelFile, threshold: float, precision: float | None, needs_pool: bool) -> Result:

@@ -24,6 +24,7 @@ from .masks import IGNORE, PALETTE, values_in
 from .sources.cityscapes import LABEL_IDS
 from .sources.tree import safe_name
 
+Thresholds = int | tuple[int, ...]  # in percent: one for all classes, or one for each
 # Hues a golden angle apart. On a photograph, the dark reds of the PNG palette all look the same.
 TINTS = bytes(
     round(255 * part)
@@ -32,13 +33,14 @@ TINTS = bytes(
 )
 
 
-def mask_of(sample: Sample, least_confidence: int) -> np.ndarray:
+def mask_of(sample: Sample, least_confidence: Thresholds) -> np.ndarray:
     """Class ids, with 255 where the confidence in percent is below `least_confidence`."""
     mask = decode_plane(sample.parts["mask"])
     if not least_confidence:
         return np.asarray(mask)
     confidence = decode_plane(sample.parts["confidence"]).resize(mask.size, Image.Resampling.BILINEAR)
-    return np.where(np.asarray(confidence) >= least_confidence, np.asarray(mask), np.uint8(IGNORE))
+    ids, least = np.asarray(mask), np.array(least_confidence, np.uint8)
+    return np.where(np.asarray(confidence) >= (least[ids] if least.ndim else least), ids, np.uint8(IGNORE))
 
 
 def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
@@ -49,26 +51,26 @@ def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
     return Image.composite(colours.convert("RGB"), image, opacity)
 
 
-def _png(sample: Sample, least_confidence: int) -> bytes:
+def _png(sample: Sample, least_confidence: Thresholds) -> bytes:
     stored = sample.parts["mask"]
     return (
         stored if not least_confidence and PALETTE in stored else encode_png(mask_of(sample, least_confidence), PALETTE)
     )
 
 
-def _overlay(sample: Sample, least_confidence: int) -> bytes:
+def _overlay(sample: Sample, least_confidence: Thresholds) -> bytes:
     sink = io.BytesIO()
     overlay(decode_image(sample.parts["image"]), mask_of(sample, least_confidence)).save(sink, "JPEG", quality=90)
     return sink.getvalue()
 
 
-def _cityscapes(sample: Sample, least_confidence: int) -> bytes:
+def _cityscapes(sample: Sample, least_confidence: Thresholds) -> bytes:
     label_ids = np.zeros(256, np.uint8)  # 0 is Cityscapes' "unlabeled"
     label_ids[: len(LABEL_IDS)] = list(LABEL_IDS.values())
     return encode_png(label_ids[mask_of(sample, least_confidence)])
 
 
-def _coco(sample: Sample, least_confidence: int) -> bytes:
+def _coco(sample: Sample, least_confidence: Thresholds) -> bytes:
     """One image's annotations without their ids, as a line of JSON: one region for each class."""
     mask, regions = mask_of(sample, least_confidence), []
     columns = np.asfortranarray(mask)
@@ -124,7 +126,7 @@ class Exporter:
     source: Location
     dest: Location
     form: str
-    least_confidence: int
+    least_confidence: Thresholds
 
     @property
     def parts(self) -> list[str]:

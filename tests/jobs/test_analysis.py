@@ -37,6 +37,15 @@ def test_precision_and_coverage_at_any_threshold_need_no_model(run, labels, sets
     assert jobs.stats(run, threshold=own)["classes"][0]["precision"] >= 90
 
 
+def test_export_applies_each_classs_own_threshold(labels, tmp_path):
+    rows = jobs.stats(labels, precision=0.97)["classes"]
+    least = np.array([100 if row["own_threshold"] is None else round(100 * row["own_threshold"]) for row in rows])
+    assert len(set(least)) > 1
+    jobs.export(labels, tmp_path, precision=0.97)
+    mask, percent = (stored_planes(labels, part)["102.jpg"] for part in ("mask", "confidence"))
+    assert np.array_equal(Image.open(tmp_path / "102.png"), np.where(percent >= least[mask], mask, 255))
+
+
 def test_accuracy_is_not_claimed_without_a_matching_validation(run, labels, sets, tmp_path):
     alone = shutil.copy(run / "best.safetensors", tmp_path / "model.safetensors")
     jobs.label(alone, sets.pool, tmp_path / "alone")

@@ -69,7 +69,7 @@ def test_decoding_a_png_only_as_far_as_the_crop_changes_nothing(rescale):
     pixels = np.random.default_rng(0).integers(256, size=(150, 70, 3), dtype=np.uint8)
     for seed in range(30):
         png, bmp = (
-            views.weak_view(Sample(None, {"image": encoded(pixels, form)}), 28, np.random.default_rng(seed), rescale)
+            weak_view(Sample(None, {"image": encoded(pixels, form)}), 28, np.random.default_rng(seed), rescale)
             for form in ("PNG", "BMP")
         )
         assert np.array_equal(png["image"], bmp["image"])
