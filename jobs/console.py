@@ -98,7 +98,7 @@ def print_result(result: Result) -> None:
     for name, rows in tables.items():
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for column, value in rows[0].items():
-            heading = column.replace("_percent", "_%").replace("_", "\n")
+            heading = column.replace("percent", "%").replace("confidence", "conf.").replace("_", "\n")
             table.add_column(heading, justify="left" if isinstance(value, str) else "right", overflow="fold")
         shown = rows if name == "classes" else rows[:MOST_LISTED]
         for row in shown:

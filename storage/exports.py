@@ -84,7 +84,7 @@ def _coco(sample: Sample, least_confidence: Thresholds) -> bytes:
 
 
 class Format(NamedTuple):
-    encode: Callable[[Sample, int], bytes]
+    encode: Callable[[Sample, Thresholds], bytes]
     suffix: str | None  # of each image's file, or None where all go into one
     parts: tuple[str, ...] = ("mask",)
 

@@ -116,10 +116,10 @@ def training_sections(root: Location, run: Result) -> list[Section]:
         steps, at = np.unique(shares["step"].to_numpy(), return_inverse=True)
         pixels = np.zeros((len(steps), len(run["classes"])))
         np.add.at(pixels, (at, shares["class_id"].to_numpy()), shares["pixels"].to_numpy())
-        parts = np.array_split(np.arange(len(steps)), min(len(steps), 10))
+        parts = np.array_split(np.arange(len(steps)), min(len(steps), 10, 2 + run["steps"] // 100))
         percents = 100 * np.array([pixels[part].sum(0) / pixels[part].sum() for part in parts])
         drawn, ends = commonest(pixels.sum(0)), [steps[part[-1]] for part in parts]
-        curves = {run["classes"][n]["class"]: (ends, percents[:, n]) for n in drawn}
+        curves = {run["classes"][n]["class"]: (ends, percents[:, n].clip(min=0.01)) for n in drawn}
         style = {"yscale": "log", "ylim": (None, 100)}
         figures.append(
             charts.lines("Share of the pseudo-labels (%)", curves, "Step", list(map(colour, drawn)), **style)
