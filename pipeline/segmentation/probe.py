@@ -59,11 +59,11 @@ def warm_start(
     linear, balance = fit(labeled.features, labeled.targets, log_prior), config.balance
     if config.method != "supervised" and len((pool := patches(Purpose.UNLABELED, teacher)).features):
         is_given = teacher is not None or config.method == "self-training"
-        if is_given or coverage(labeled.images, pool.images) >= LEAST_COVERAGE:
+        if not is_given and coverage(labeled.images, pool.images) < LEAST_COVERAGE:
+            warn("The pool looks unlike the labelled images, so it may teach little. `--baseline` measures how much.")
+        elif is_given or len(labeled.images) <= crops // 2:  # else its own guesses would only dilute the labels
             guesses = pool.targets if is_given else surest(linear(pool.features) - POOL_BALANCE * balance * log_prior)
             linear, balance = refit(labeled, pool.features, guesses, log_prior), SETTLED_BALANCE * balance
-        else:
-            warn("The pool looks unlike the labelled images, so it may teach little. `--baseline` measures how much.")
     linear.bias.sub_(balance * log_prior)
     network.start_from(linear)
 
