@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from builders import TINY, as_flags, command, put, scene, stored_planes
+from builders import PLAIN, TINY, as_flags, command, put, scene, stored_planes
 from labelmill import jobs
 from PIL import Image
 
@@ -18,15 +18,15 @@ def peak_megabytes(*arguments):
 
 
 def training_and_validation_peaks(folder, settings):
-    """Of a 3000x1500 image with 81 classes, at crop 518."""
-    image, mask = scene(0, (3000, 1500))
-    put(folder / "pictures/large.jpg", image)
-    put(folder / "truth/large.png", mask)
+    """Of a 3000x1500 image with 81 classes, at crop 518. A run also predicts on its labelled set, so that is small."""
     classes = put(folder / "names.txt", "\n".join(f"c{n}" for n in range(81)))
-    jobs.pack(folder / "pictures", folder / "set", masks=folder / "truth", classes=classes)
-    flags = as_flags(settings | {"crop": 518, "batch": 2})
-    training = peak_megabytes("train", "--labeled", folder / "set", "--out", folder / "run", "--steps=2", *flags)
-    return training, peak_megabytes("eval", folder / "run", folder / "set")
+    for name, size in {"small": (518, 518), "large": (3000, 1500)}.items():
+        image, mask = scene(0, size)
+        pictures, truth = put(folder / f"{name}-pictures/a.jpg", image), put(folder / f"{name}-truth/a.png", mask)
+        jobs.pack(pictures.parent, folder / name, masks=truth.parent, classes=classes)
+    flags = as_flags(settings | PLAIN | {"crop": 518, "batch": 2})
+    training = peak_megabytes("train", "--labeled", folder / "small", "--out", folder / "run", "--steps=2", *flags)
+    return training, peak_megabytes("eval", folder / "run", folder / "large")
 
 
 def test_a_large_image_validates_within_the_training_peak(tmp_path, pretrained):

@@ -43,7 +43,7 @@ def test_a_trained_model_teaches_what_the_labels_do_not_show(run, labels, sets, 
     options = write_scenes(tmp_path, 6)
     jobs.pack(tmp_path / "pictures", tmp_path / "blind", **options, ignore=["2"])
     source = {"unlabeled": sets.pool, "teacher": run} if how == "online" else {"unlabeled": labels}
-    common = {"labeled": tmp_path / "blind", "val": sets.val, "steps": 100, "settings": TINY | PLAIN}
+    common = {"labeled": tmp_path / "blind", "val": sets.val, "steps": 200, "settings": TINY | PLAIN}
     taught, alone = jobs.train(**common, **source, out=tmp_path / "run"), jobs.train(**common, out=tmp_path / "alone")
     assert taught["method"] == ("unimatch-v2" if how == "online" else "self-training")
     assert taught["classes"][2]["iou"] > 30 > alone["classes"][2]["iou"]
