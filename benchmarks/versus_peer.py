@@ -46,7 +46,8 @@ def prepare(options: argparse.Namespace) -> None:
     Path("classes.txt").write_text("\n".join(f"c{number}" for number in range(options.classes)))
     jobs.pack(".", "set", list="list.txt", shard_size=count)
     settings = {"encoder": options.encoder, "crop": 28, "batch": 2, "inference": "whole"}
-    jobs.train(labeled="set", out="model", steps=1, workers=1, settings=settings)
+    if "label" in options.works:
+        jobs.train(labeled="set", out="model", steps=1, workers=1, settings=settings)
 
 
 def compare(work: str, options: argparse.Namespace) -> None:
