@@ -44,7 +44,7 @@ demo: install
 	$(BIN)/labelmill demo
 
 weights: install
-	$(BIN)/python -c "from labelmill.models.catalog import *; fetch_pretrained(ENCODERS['dinov2-small'])"
+	$(BIN)/python -c "from labelmill.models.catalog import fetch_pretrained as f; f('dinov2-small'); f('resnet18.a1_in1k')"
 
 test: install
 	$(BIN)/pytest -m "not slow"

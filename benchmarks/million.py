@@ -32,7 +32,7 @@ def shard_tables(number: int) -> dict[str, pa.Table]:
 
     def means(counts: np.ndarray) -> dict[str, object]:
         values = {name: rng.uniform(0.7, 1, len(counts)).astype(np.float32) for name in ("confidence", "entropy")}
-        return {"pixels": counts.sum(1), **values, "histogram": lists(counts)}
+        return {"count": counts.sum(1), **values, "histogram": lists(counts)}
 
     return {
         "images": pa.table(names | means(COUNTS.reshape(SHARD, PER_IMAGE, 100).sum(1, dtype=np.int32))),
@@ -54,7 +54,7 @@ def write_labels(root: Location, shards: int) -> None:
         for kind in job.kinds:
             write_table(root / statistics_file(kind, number), tables[kind])
         rows = [Row(key, key, 640, 480, 0, spans) for key in tables["images"]["key"].to_pylist()]
-        notes = summary(rows) | {"inputs": job.inputs, "files": {}, "skipped": {}, "pixels": []}
+        notes = summary(rows) | {"inputs": job.inputs, "files": {}, "skipped": {}, "counts": []}
         write_table(root / index_file(number), index_table(rows, job.parts), notes)
 
 

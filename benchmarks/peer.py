@@ -83,11 +83,11 @@ def train(peer: Path, job: dict[str, Any]) -> dict[str, float]:
 def label(peer: Path, job: dict[str, Any]) -> dict[str, float]:
     """It has no labelling command. This is its validation set and network, with a mask and a confidence map saved."""
     from dataset.semi import SemiDataset
-    from labelmill.models.catalog import ENCODERS
+    from labelmill.models.dpt import SIZES
     from model.semseg.dpt import DPT
 
-    size = ENCODERS[job["encoder"]]
-    network = DPT(job["encoder"].partition("-")[2], job["classes"], size.features, list(size.channels)).cuda().eval()
+    features, channels = SIZES[{"small": 512, "base": 768}[size := job["encoder"].partition("-")[2]]]
+    network = DPT(size, job["classes"], features, list(channels)).cuda().eval()
     images, ends = SemiDataset("coco", ".", "val"), []
     for number in [0, *range(job["images"])]:  # the first is a warm-up
         image = images[number][0][None].cuda()

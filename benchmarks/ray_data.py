@@ -26,6 +26,7 @@ class Labeling:
         """Returns the samples for the tars, and writes the batch's two tables of statistics."""
         from labelmill.pipeline.segmentation.records import record
         from labelmill.storage.documents import write_table
+        from labelmill.storage.index import Row
         from labelmill.storage.location import Location
         from labelmill.storage.statistics import named, statistics_table
 
@@ -33,7 +34,7 @@ class Labeling:
         records = [
             record(prediction, None, self.classes, self.config) for prediction in self.predictor(list(batch["jpg"]))
         ]
-        rows = [named(own.statistics, key, key) for key, own in zip(keys, records, strict=True)]
+        rows = [named(own.statistics, Row(key, key, 42, 42, 0, {})) for key, own in zip(keys, records, strict=True)]
         for kind in rows[0]:
             write_table(Location.of(f"{self.out}/stats/{kind}/{keys[0]}.parquet"), statistics_table(kind, rows))
         parts = {f"{p}.png": np.array([own.members[p] for own in records], object) for p in ("mask", "confidence")}

@@ -16,10 +16,14 @@ SECONDS_PER_IMAGE = 0.04
 
 
 def make_labeler(*arguments: Any) -> Any:
+    from labelmill.pipeline.predictor import Predictor
     from labelmill.pipeline.segmentation.predict import Prediction
     from labelmill.pipeline.workers import Labeler
 
-    class Waiting:
+    class Waiting(Predictor):
+        def __init__(self) -> None:
+            pass
+
         def batch_size(self, height: int, width: int) -> int:
             return 8
 

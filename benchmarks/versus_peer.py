@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from labelmill import jobs
 from labelmill.jobs.scenes import draw_scene
-from labelmill.models.catalog import ENCODERS, fetch_pretrained
+from labelmill.models.catalog import fetch_pretrained
 from measuring import measure
 from PIL import Image
 
@@ -54,7 +54,7 @@ def compare(work: str, options: argparse.Namespace) -> None:
     job = {name: getattr(options, name) for name in ("encoder", "classes", "crop", "batch", "steps", "compile")}
     job |= {
         "images": 64 if work == "load" else options.images,
-        "pretrained": fetch_pretrained(ENCODERS[options.encoder]),
+        "pretrained": fetch_pretrained(options.encoder),
     }
     runs = {variant: [] for variant in VARIANTS[work] if variant != options.skip}
     for _ in range(options.repeats):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .labeling import label
     from .packing import pack
     from .prediction import load
+    from .recipe_list import recipes
     from .reporting import report
     from .selecting import select
     from .statistics import stats
@@ -27,6 +28,7 @@ _MODULES = {
     "label": ".labeling",
     "load": ".prediction",
     "pack": ".packing",
+    "recipes": ".recipe_list",
     "report": ".reporting",
     "scale": ".sweeping",
     "select": ".selecting",
@@ -42,6 +44,7 @@ __all__ = [
     "label",
     "load",
     "pack",
+    "recipes",
     "report",
     "scale",
     "select",

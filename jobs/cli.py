@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from .. import jobs
-from .console import note, print_result
+from .console import note, print_result, print_yaml
 
 app = typer.Typer(
     help="Pack images, train a student with an EMA teacher, and label the pool. Locations are paths or URLs.",
@@ -25,13 +25,13 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 Workers = Annotated[int | None, Option(help="Worker processes. Default: one for each GPU.", metavar="N")]
 PlainWorkers = Annotated[int | None, Option(help="Worker processes. Default: by the size of the job.", metavar="N")]
 Settings = Annotated[list[str] | None, Option("--set", help="Change a setting. Repeatable.", metavar="KEY=VALUE")]
-Recipe = Annotated[str | None, Argument(help="A built-in name, such as unimatch-v2-coco, or a YAML file.")]
+Recipe = Annotated[str | None, Argument(help="A built-in name, as `recipes` lists them, or a YAML file.")]
 Labeled = Annotated[str, Option(help="The labelled data set.", metavar="DATASET")]
 Steps = Annotated[int | None, Option(help="Length of a run. Default: by the pools' size.", metavar="N")]
 ValLabels = Annotated[
     str | None, Option(help="The same model's labels of a labelled set. Default: the run's own.", metavar="LABELS")
 ]
-Model = Annotated[str, Argument(help="A run or a weights file.")]
+Model = Annotated[str, Argument(help="A run, a weights file, or an official UniMatch V2 checkpoint.")]
 Labels = Annotated[str, Argument(help="The output of `label`.")]
 
 
@@ -48,7 +48,7 @@ def pack(
     source: Annotated[str, Argument(help="A folder, a prefix, an archive or a brace pattern of tars.")],
     dataset: Annotated[str, Argument(help="The data set to make, or to add to.")],
     masks: Annotated[
-        str | None, Option(help="Masks named as their images are, or a COCO JSON file.", metavar="DIR")
+        str | None, Option(help="Masks or VOC XML named as their images are, or a COCO JSON file.", metavar="DIR")
     ] = None,
     split_list: Annotated[
         str | None, Option("--list", help="Lines of 'image' or 'image mask', relative to SOURCE.", metavar="FILE")
@@ -59,17 +59,19 @@ def pack(
     maps: Annotated[
         list[str] | None, Option("--map", help="Turn a mask value into a class.", metavar="FROM=TO")
     ] = None,
-    unlabeled: Annotated[bool, Option("--unlabeled", help="Leave any masks out.")] = False,
+    unlabeled: Annotated[bool, Option("--unlabeled", help="Leave any labels out.")] = False,
     copy: Annotated[
         bool, Option("--copy", help="Copy images out of WebDataset tars, and not only index them.")
     ] = False,
-    task: Annotated[str, Option(help="What the labels are for.", metavar="NAME")] = "segmentation",
+    task: Annotated[
+        str, Option(help="segmentation, detection, change, medical or classification.", metavar="NAME")
+    ] = "segmentation",
     shard_size: Annotated[int | None, Option(help="Images in a tar. Default: up to 1,000.", metavar="IMAGES")] = None,
     max_bad: Annotated[float, Option(help="The share of corrupt images past which to fail.", metavar="SHARE")] = 0.1,
     workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
-    """Pack images and masks into WebDataset tars with a Parquet index."""
+    """Pack images and labels into WebDataset tars with a Parquet index."""
     _run(
         "pack",
         as_json,
@@ -110,6 +112,7 @@ def train(
     out: Annotated[str, Option(help="The run to start or continue.", metavar="RUN")],
     steps: Steps = None,
     teacher: Annotated[str | None, Option(help="A trained model that labels the pool.", metavar="MODEL")] = None,
+    init: Annotated[str | None, Option(help="A trained model to start from.", metavar="MODEL")] = None,
     baseline: Annotated[bool, Option("--baseline", help="Also train on labels alone, and give the gain.")] = False,
     rounds: Annotated[int | None, Option(help="Self-train offline: label, retrain, N times.", metavar="N")] = None,
     stable: Annotated[
@@ -122,7 +125,15 @@ def train(
     """Train a student and its EMA teacher. Running it again continues the run."""
     datasets = {"labeled": labeled, "unlabeled": unlabeled or [], "val": val}
     how = {"teacher": teacher, "baseline": baseline, "rounds": rounds, "stable": stable, "settings": settings or []}
-    _run("train", as_json, recipe, **datasets, **how, out=out, steps=steps, workers=workers)
+    _run("train", as_json, recipe, **datasets, **how, init=init, out=out, steps=steps, workers=workers)
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(help="Print this one, as YAML.")] = None, as_json: Json = False
+) -> None:
+    """List the papers' settings, which `train` takes by name."""
+    _run("recipes", as_json, name, show=print_yaml if name else print_result)
 
 
 @app.command("eval")
@@ -133,7 +144,7 @@ def evaluate(
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model: mIoU and the IoU of each class."""
+    """Score a model, overall and by class."""
     _run("eval", as_json, model, dataset, workers=workers, settings=settings or [])
 
 
@@ -141,7 +152,7 @@ def evaluate(
 def label(
     model: Model,
     pool: Annotated[str, Argument(help="A data set, a folder or prefix of images, tars, or one image.")],
-    labels: Annotated[str, Argument(help="Where masks, confidence maps and statistics go.")],
+    labels: Annotated[str, Argument(help="Where the labels and their statistics go.")],
     workers: Workers = None,
     limit: Annotated[int | None, Option(help="Label only the pool's first images.", metavar="N")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Estimate hours, bytes and requests. Writes nothing.")] = False,
@@ -155,7 +166,9 @@ def label(
 @app.command()
 def stats(
     labels: Annotated[str, Argument(help="The output of `label`; or a run, for its validation set alone.")],
-    threshold: Annotated[float, Option(help="The confidence at which a pixel counts as kept.", metavar="T")] = 0.95,
+    threshold: Annotated[
+        float | None, Option(help="The confidence to keep. Default: 0.95; boxes 0.5.", metavar="T")
+    ] = None,
     precision: Annotated[float | None, Option(help="Find each class's threshold for this.", metavar="P")] = None,
     val: ValLabels = None,
     similar: Annotated[bool, Option("--similar", help="Also find near-duplicates, leaks and odd images.")] = False,
@@ -221,18 +234,23 @@ def report(
 @app.command()
 def export(
     source: Annotated[str, Argument(help="Labels or a labelled data set; for onnx, a run or a weights file.")],
-    dest: Annotated[str, Argument(help="A folder or prefix; for coco and onnx, it may be a file.")],
-    form: Annotated[str, Option("--format", help="png, overlay, coco, cityscapes or onnx.", metavar="NAME")] = "png",
-    threshold: Annotated[float | None, Option(help="Ignore the pixels below this confidence.", metavar="T")] = None,
+    dest: Annotated[str, Argument(help="A folder or prefix; for coco, csv and onnx, it may be a file.")],
+    form: Annotated[
+        str | None,
+        Option(
+            "--format", help="png, coco, nifti, csv, overlay, cityscapes or onnx. Default: by task.", metavar="NAME"
+        ),
+    ] = None,
+    threshold: Annotated[float | None, Option(help="Leave out what is below this confidence.", metavar="T")] = None,
     precision: Annotated[float | None, Option(help="Or below each class's threshold for this.", metavar="P")] = None,
     workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
-    """Write masks, or a model, in a form that other tools read."""
+    """Write labels, or a model, in a form that other tools read."""
     _run("export", as_json, source, dest, format=form, threshold=threshold, precision=precision, workers=workers)
 
 
-def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
+def _run(command: str, as_json: bool, *arguments: Any, show: Any = print_result, **options: Any) -> None:
     try:
         with redirect_stdout(sys.stderr):  # Ray prints its notices, and stdout is for the result alone
             result = getattr(jobs, command)(*arguments, **options)
@@ -245,7 +263,7 @@ def _run(command: str, as_json: bool, *arguments: Any, **options: Any) -> None:
     if as_json:
         print(json.dumps(result))
     else:
-        print_result(result)
+        show(result)
 
 
 def main() -> None:

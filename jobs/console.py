@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 MOST_LISTED = 20
-UNPRINTED = ("config", "histogram", "reliability", "caveats")  # for --json alone
+UNPRINTED = ("config", "histogram", "class_histograms", "reliability", "caveats")  # for --json alone
 PLAIN_SECONDS = 15  # between progress lines, where there is no terminal to draw a bar on
 
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -100,7 +100,7 @@ def print_result(result: Result) -> None:
         for column, value in rows[0].items():
             heading = column.replace("percent", "%").replace("confidence", "conf.").replace("_", "\n")
             table.add_column(heading, justify="left" if isinstance(value, str) else "right", overflow="fold")
-        shown = rows if name == "classes" else rows[:MOST_LISTED]
+        shown = rows if name in ("classes", "recipes") else rows[:MOST_LISTED]
         for row in shown:
             table.add_row(*map(_text, row.values()))
         if len(shown) < len(rows):
@@ -110,6 +110,12 @@ def print_result(result: Result) -> None:
     width = max(map(len, plain), default=0)
     for name, value in plain.items():
         out.print(f"{name.replace('_', ' '):<{width}}  {_text(value)}", soft_wrap=True)
+
+
+def print_yaml(result: Result) -> None:
+    import yaml
+
+    print(printable(yaml.safe_dump(result, sort_keys=False)), end="")
 
 
 def _text(value: Any) -> str:

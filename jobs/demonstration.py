@@ -9,9 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..storage.dataset import Dataset
 from ..storage.documents import Document, require_empty
-from ..storage.exports import TINTS, mask_of, overlay
+from ..storage.exports import mask_of
 from ..storage.images import decode_image, decode_plane
 from ..storage.location import Location, Where
+from ..storage.pictures import overlay, tint
 from .cluster import connect, local_gpus
 from .console import Result, note
 from .labeling import label
@@ -98,7 +99,7 @@ def _picture(labels: Dataset) -> Image.Image:
         pen.text((gap, row * (HEIGHT + caption) + 5), title, "black", font)
     for number, name in enumerate(CLASSES):
         x, y = page.width - 80 * (len(CLASSES) - number), HEIGHT + caption + 5
-        pen.rectangle((x, y + 2, x + 14, y + 16), tuple(TINTS[3 * number : 3 * number + 3]))
+        pen.rectangle((x, y + 2, x + 14, y + 16), tint(number))
         pen.text((x + 20, y), name, "black", font)
     for column, sample in enumerate(islice(labels.scan(labels.manifest.parts), PICTURED)):
         image = decode_image(sample.parts["image"])

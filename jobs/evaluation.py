@@ -23,9 +23,10 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
     check_worker_count(workers)
     config = Config.parse(read_settings(settings), "eval")
     file, truth = ModelFile.open(model), Dataset.open(dataset)
-    require_truth(truth, file.card.classes, str(file.location))
+    config.views(file.card)
+    require_truth(truth, file.card.task, file.card.classes, str(file.location))
     if truth.manifest.model:
-        warn(f"{truth.location} holds a model's masks, so these scores are agreement with it, and not accuracy.")
+        warn(f"{truth.location} holds a model's labels, so these scores are agreement with it, and not accuracy.")
     from ..pipeline.inference import Tally
     from ..pipeline.tasks import TASKS
     from ..pipeline.workers import Evaluator

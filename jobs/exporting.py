@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise, starmap
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +17,12 @@ from ..storage.claims import Claim, claimed
 from ..storage.compute import pc
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, UserError, listed, unknown
-from ..storage.exports import FORMATS, Exporter, ExportUnit, coco_document, file_names, plain_file_names
+from ..storage.exports import FORMATS, Exporter, ExportUnit, Reading, file_names, plain_file_names
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where, is_partial
 from ..storage.runs import file_digest
 from ..storage.sources.cityscapes import LABEL_IDS
+from ..storage.volume_exports import VolumeExporter, VolumeUnit, volume_units
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, timing, warn
@@ -31,59 +33,84 @@ def export(
     source: Where,
     dest: Where,
     *,
-    format: str = "png",
+    format: str | None = None,
     threshold: float | None = None,
     precision: float | None = None,
     workers: int | None = None,
 ) -> Result:
-    """Write masks, or a model, in a form that other tools read. No file that exists is ever changed."""
-    began, form, target = time.monotonic(), format.lower(), Location.of(dest)
+    """Write labels, or a model, in a form that other tools read. No file that exists is ever changed."""
+    began, form, target = time.monotonic(), format and format.lower(), Location.of(dest)
     check_worker_count(workers)
     if form == "onnx":
         if threshold is not None or precision is not None:
             raise UserError("--threshold applies to labels. Compare the ONNX model's `confidence` output instead.")
         return _export_onnx(ModelFile.open(source), target) | {"seconds": timing(began, 0)["seconds"]}
-    if form not in FORMATS:
-        raise unknown("format", format, [*FORMATS, "onnx"])
-
-    dataset, suffix = Dataset.open(source), FORMATS[form].suffix
-    if not suffix and not target.name.lower().endswith(".json"):
-        target = target / "annotations.json"
-    folder = target if suffix else target.parent
+    if form and form not in (known := [*FORMATS, "nifti", "onnx"]):
+        raise unknown("format", form, known)
     if threshold is not None and precision is not None:
         raise UserError("--precision chooses a threshold for each class. Give it or --threshold, not both.")
+
+    dataset = Dataset.open(source)
+    manifest, form = dataset.manifest, form or dataset.manifest.kind.formats[0]
+    if threshold is None and form == "overlay" and manifest.kind.target == "boxes" and manifest.model:
+        threshold = manifest.kind.threshold  # or the faint boxes would hide the image
     least = threshold_bin(threshold or 0) if precision is None else thresholds_for(dataset.location, precision)
-    exporter = Exporter(dataset.location, folder, form, least)
-    _check(dataset, exporter)
+    _check(dataset, form, bool(least))
     job = LabelsRecord.find(dataset.location)
     if job and not Finished.read(dataset.location, job).is_complete:
         warn(f"{dataset.location} is incomplete: it holds {len(dataset)} of its pool's {job.pool_images} images.")
+    parts = [
+        manifest.kind.target,
+        *["confidence"] * ("confidence" in manifest.parts and (bool(least) or form == "csv")),
+    ]
+    if form == "nifti":
+        found = _export_volumes(dataset, VolumeExporter(dataset.location, target, least), [*parts, "volume"], workers)
+    else:
+        own = FORMATS[form]
+        if own.document and not target.name.lower().endswith(f".{own.file.partition('.')[2]}"):
+            target = target / own.file
+        reading, parts = (
+            Reading(manifest.kind, manifest.classes, least),
+            [*manifest.kind.inputs * own.shows_image, *parts],
+        )
+        exporter = Exporter(dataset.location, target.parent if own.document else target, form, reading, parts)
+        found = _export_images(dataset, exporter, target, workers)
+    result = {"location": target.url, "format": form, "images": len(dataset), "resumed_from": found}
+    return result | timing(began, len(dataset) - found)
 
-    # The markers of finished units lie in a hidden folder that is named after the inputs and removed at the end.
-    inputs = (dataset.manifest.fingerprint, form, exporter.least_confidence, target.name)
-    scratch = folder / f".labelmill-{xxh3_64_hexdigest(repr(inputs).encode())}"
+
+def _export_volumes(dataset: Dataset, exporter: VolumeExporter, parts: list[str], workers: int | None) -> int:
+    def loaded(unit: VolumeUnit) -> Any:
+        return unit.file, [row for _, row in dataset.rows(unit.rows, parts)]
+
+    with claimed(exporter.dest) as claim:
+        files = [claim.file, dataset.location / Manifest.FILE]
+        work = Work(lambda: exporter, list(volume_units(dataset)), lambda unit: len(unit.rows), files, loaded, 1e-3)
+        return _run(work, len(dataset), 0, workers, claim)
+
+
+def _export_images(dataset: Dataset, exporter: Exporter, target: Location, workers: int | None) -> int:
+    """The markers of finished units lie in a hidden folder that is named after the inputs and removed at the end."""
+    document = FORMATS[exporter.form].document
+    inputs = (dataset.manifest.fingerprint, exporter.form, exporter.reading.least, target.name)
+    scratch = exporter.dest / f".labelmill-{xxh3_64_hexdigest(repr(inputs).encode())}"
     markers = [scratch / f"{piece}.jsonl" for piece in range(len(dataset.pieces))]
-    with claimed(folder if suffix else scratch) as claim:
+    with claimed(scratch if document else exporter.dest) as claim:
         found = _export_pieces(dataset, exporter, markers, workers, claim)
-        is_new = True
-        if not suffix:
-            description = "Model-labelled with Labelmill" if job else "Exported by Labelmill"
-            pieces = (text.encode() for text in coco_document(dataset, markers, description))
-            is_new = _write_new(target, pieces)
+        is_new = not document or _write_new(target, document(dataset, markers))
         list(map_ahead(Location.delete, markers, scratch.threads))
     scratch.remove_if_empty()
     if not is_new:
         raise _taken(target)
-    result = {"location": target.url, "format": form, "images": len(dataset), "resumed_from": found}
-    return result | timing(began, len(dataset) - found)
+    return found
 
 
 def _export_pieces(
     dataset: Dataset, exporter: Exporter, markers: list[Location], workers: int | None, claim: Claim
 ) -> int:
     """Returns how many images were found done."""
-    suffix, spans = FORMATS[exporter.form].suffix, list(starmap(slice, pairwise(dataset.starts)))
-    names, exists = _targets(dataset, exporter.dest, suffix) if suffix else (pa.array([]), np.ones(0, bool))
+    form, spans = FORMATS[exporter.form], list(starmap(slice, pairwise(dataset.starts)))
+    names, exists = (pa.array([]), np.ones(0, bool)) if form.document else _targets(dataset, exporter.dest, form.file)
     marked = {file.name for file in markers[0].parent.walk()}
     todo = [n for n, marker in enumerate(markers) if marker.name not in marked or not exists[spans[n]].all()]
 
@@ -96,10 +123,14 @@ def _export_pieces(
 
     found, files = len(dataset) - sum(map(size, todo)), [claim.file, dataset.location / Manifest.FILE]
     work = Work(lambda: exporter, todo, size, files, unit, seconds_each=5e-3 if exporter.is_slow else 2e-4)
-    with progress("Exporting", len(dataset), found, claim) as bar:
+    return _run(work, len(dataset), found, workers, claim)
+
+
+def _run(work: Work[Any], images: int, found: int, workers: int | None, claim: Claim) -> int:
+    with progress("Exporting", images, found, claim) as bar:
         outcomes = [outcome for _, outcome in run_units(work, workers, bar, found)]
     if damaged := [outcome.reason for outcome in outcomes if isinstance(outcome, SetAside)]:
-        raise DamagedError(f"Some masks could not be read: {listed(damaged)}. Restore those files and run this again.")
+        raise DamagedError(f"Some labels could not be read: {listed(damaged)}. Restore those files and run this again.")
     return found + sum(outcomes)
 
 
@@ -117,13 +148,15 @@ def _targets(dataset: Dataset, dest: Location, suffix: str) -> tuple[pa.ChunkedA
     return targets, pc.is_in(targets, existing).to_numpy()
 
 
-def _check(dataset: Dataset, exporter: Exporter) -> None:
+def _check(dataset: Dataset, form: str, has_threshold: bool) -> None:
     manifest = dataset.manifest
-    if "mask" not in manifest.parts:
-        raise UserError(f"{dataset.location} has no masks. Give labels, or a data set that was packed with masks.")
-    if not set(exporter.parts) <= set(manifest.parts):
+    if not dataset.is_labeled:
+        raise UserError(f"{dataset.location} has no labels. Give those of `label`, or a labelled data set.")
+    if form not in manifest.kind.formats:
+        raise UserError(f"--format {form} is not for {manifest.task}. Choose from: {listed(manifest.kind.formats)}.")
+    if has_threshold and not manifest.has_confidence:
         raise UserError(f"--threshold needs confidence maps, and {dataset.location} has none. Leave it out.")
-    if exporter.form == "cityscapes" and len(manifest.classes) != len(LABEL_IDS):
+    if form == "cityscapes" and len(manifest.classes) != len(LABEL_IDS):
         raise UserError(
             f"--format cityscapes needs its 19 classes, and {dataset.location} has {len(manifest.classes)}."
         )
@@ -133,7 +166,7 @@ def _export_onnx(model: ModelFile, target: Location) -> Result:
     if not target.name.lower().endswith(".onnx"):
         target = target / "model.onnx"
     try:
-        from ..pipeline.segmentation.onnx_model import onnx_model
+        from ..pipeline.onnx_model import onnx_model
     except ModuleNotFoundError as error:
         raise UserError(f"ONNX export needs {error.name}. Install the extra `onnx`: pip install '.[onnx]'.") from error
     if not _write_new(target, [onnx_model(model)]):

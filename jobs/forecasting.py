@@ -9,7 +9,7 @@ from ..pipeline import scaling
 from ..storage.location import Location
 from ..storage.sweeps import SweepRecord
 from .console import Result
-from .run_results import finished_run, last_score
+from .run_results import finished_run, last_score, score_of
 
 FACTORS = (2, 4, 10)  # times the largest size, that are forecast
 
@@ -31,7 +31,13 @@ def scores_of(runs: dict[tuple[int, int], Result]) -> dict[int, list[float]]:
 def describe_sweep(root: Location, record: SweepRecord) -> Result:
     runs = finished_runs(root, record)
     scores, planned = scores_of(runs), len(record.sizes) * len(record.seeds)
-    result: Result = {"location": root.url, "runs": {"done": len(runs), "of": planned}, "forecast": None}
+    result: Result = {
+        "location": root.url,
+        "task": record.task,
+        "runs": {"done": len(runs), "of": planned},
+        "forecast": None,
+    }
+    key, title = score_of(result)
     if 0 not in scores or len(scores) < 2:
         return result | {"finding": "Too few runs have finished to compare any."}
     hours = {size: np.mean([r["device_seconds"] for (s, _), r in runs.items() if s == size]) / 3600 for size in scores}
@@ -40,12 +46,12 @@ def describe_sweep(root: Location, record: SweepRecord) -> Result:
         gain = (
             scaling.measured_gain(scores, size) if freedom and size else (np.mean(own) - np.mean(scores[0]), None, None)
         )
-        rows.append({"size": size, "seeds": len(own), "miou": float(np.mean(own))} | _named("gain", gain))
+        rows.append({"size": size, "seeds": len(own), key: float(np.mean(own))} | _named("gain", gain))
         rows[-1]["device_hours"] = float(hours[size])
     result |= {"sizes": rows, "seed_noise": noise if freedom else None}
     result["device_hours"] = sum(run["device_seconds"] for run in runs.values()) / 3600
     if freedom and len(scores) > scaling.LEAST_SIZES:
-        predicted, measured = scaling.interval(scaling.predicted_largest(scores)), rows[-1]["miou"]
+        predicted, measured = scaling.interval(scaling.predicted_largest(scores)), rows[-1][key]
         result["self_test"] = {"size": largest, **_named("predicted", predicted), "measured": measured}
         result["self_test"]["passed"] = predicted.low <= measured <= predicted.high
     run = next(run for (size, _), run in runs.items() if size == largest)
@@ -66,7 +72,9 @@ def describe_sweep(root: Location, record: SweepRecord) -> Result:
         result["forecast"].append(row | {"steps": steps, "device_hours": float(hours[largest]) * steps / run["steps"]})
     row = result["forecast"][-1]
     finding = (
-        "{size:,} pool images add {gain:.1f} mIoU ({gain_low:.1f} to {gain_high:.1f}). ".format_map(rows[-1])
+        "{size:,} pool images add {gain:.1f} {title} ({gain_low:.1f} to {gain_high:.1f}). ".format(
+            **rows[-1], title=title
+        )
         + "{size:,} would add {more:.1f} more ({more_low:.1f} to {more_high:.1f}), ".format_map(row)
         + f"for {row['device_hours']:.2g} device-hours a run."
     )

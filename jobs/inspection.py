@@ -12,9 +12,9 @@ from ..storage.generations import Packing
 from ..storage.index import HashLookup
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
-from ..storage.masks import IGNORE
 from ..storage.runs import BASELINE, Rounds, RunRecord, RunState, file_digest
 from ..storage.sweeps import SweepRecord
+from ..storage.targets import IGNORED
 from .console import Result, skipped_fields, warn
 from .forecasting import describe_sweep
 from .run_results import describe_classes, describe_gain, describe_rounds, describe_run, finished_run
@@ -81,8 +81,8 @@ def _describe_job(root: Location) -> Result:
 
 def describe_dataset(dataset: Dataset) -> Result:
     manifest = dataset.manifest
-    ignored = manifest.pixels.get(IGNORE, 0)
-    pixels = max(1, sum(manifest.pixels.values()) - ignored)
+    kind, ignored = manifest.kind, manifest.counts.get(IGNORED, 0)
+    pixels = max(1, sum(manifest.counts.values()) - ignored)
     foreign = {Location(name).parent.url for name in manifest.shards if not name.startswith("shards/")}
     return {
         "location": dataset.location.url,
@@ -95,29 +95,33 @@ def describe_dataset(dataset: Dataset) -> Result:
         "images_lie_in": sorted(foreign),
         "generation": manifest.generation,
         "sides": dict(zip(("shortest", "longest"), manifest.sides, strict=True)),
-        "ignored_percent": 100 * ignored / (pixels + ignored) if dataset.is_labeled else None,
+        "ignored_percent": 100 * ignored / (pixels + ignored) if "mask" in manifest.parts else None,
         "classes": [
-            {"id": number, "class": name, "pixels": count, "percent": 100 * count / pixels}
+            {"id": number, "class": name, kind.units: count, "percent": 100 * count / pixels}
             for number, name in enumerate(manifest.classes)
-            for count in [manifest.pixels.get(number, 0)]
+            for count in [manifest.counts.get(number, 0)]
         ],
     }
 
 
+def shared_rows(small: Dataset, large: Dataset) -> np.ndarray:
+    """Those of the first data set whose very bytes the second holds too."""
+    lookup, is_shared = HashLookup(np.concatenate(list(small.identities()))), np.zeros(len(small), bool)
+    for identities in large.identities():
+        rows = lookup.rows(identities)
+        is_shared[rows[rows >= 0]] = True
+    return np.flatnonzero(is_shared)
+
+
 def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
     """Two pools may share images freely. A labelled set might be used for validation."""
-    if dataset.is_labeled or other.is_labeled:
-        small, large = sorted((dataset, other), key=len)
-        lookup, is_shared = HashLookup(small.column("image_checksum")), np.zeros(len(small), bool)
-        for table in large.tables(["image_checksum"]):
-            rows = lookup.rows(table["image_checksum"].to_numpy())
-            is_shared[rows[rows >= 0]] = True
-        if is_shared.any():
-            warn(
-                f"{is_shared.sum()} images of {small.location} also appear in {large.location}, such as "
-                f"{small.name_of(int(is_shared.argmax()))}. If one is a validation set and the other is trained on, "
-                "its scores will be too high."
-            )
+    small, large = sorted((dataset, other), key=len)
+    if (small.is_labeled or large.is_labeled) and len(rows := shared_rows(small, large)):
+        warn(
+            f"{len(rows)} images of {small.location} also appear in {large.location}, such as "
+            f"{small.name_of(int(rows[0]))}. If one is a validation set and the other is trained on, its scores will "
+            "be too high."
+        )
 
 
 def _describe_labels(root: Location, job: LabelsRecord) -> Result:

@@ -12,6 +12,7 @@ from ..storage.errors import DamagedError, UserError, check_bad_share, listed
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.pools import Pool, Todo
+from ..storage.tasks import KINDS
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, skipped_fields, timing, warn
@@ -29,26 +30,28 @@ def label(
     dry_run: bool = False,
     settings: Settings | None = None,
 ) -> Result:
-    """Write a mask, a confidence map and statistics for each image. Running it again does only what is missing."""
+    """Write each image's labels, their confidence and their statistics. Running it again does only what is missing."""
     began = time.monotonic()
     check_worker_count(workers)
     if limit is not None and limit < 1:
         raise UserError(f"--limit {limit} leaves nothing to label. Give 1 or more.")
     config = Config.parse(read_settings(settings), "label")
-    file, images, output = ModelFile.open(model), Pool.open(Location.of(pool)), Location.of(labels)
+    file, output = ModelFile.open(model), Location.of(labels)
+    images, kind = Pool.open(Location.of(pool), file.card.task), KINDS[file.card.task]
     for message in images.notes:
         warn(message)
     manifest = images.dataset.manifest
-    is_true = images.dataset.is_labeled and not manifest.model
+    is_true = images.dataset.is_labeled and not manifest.model and manifest.task == file.card.task
+    has_confidence = bool(config.confidence_scale) and kind.target != "boxes"
     images.has_truth = is_true and classes_match(manifest.classes, file.card.classes)
     job = LabelsRecord(
         model=file.location.url,
         model_digest=file.digest,
         task=file.card.task,
         classes=file.card.classes,
-        parts=["image", "mask", *(["confidence"] if config.confidence_scale else []), *["truth"] * images.has_truth],
+        parts=[*kind.inputs, kind.target, *["confidence"] * has_confidence, *["truth"] * images.has_truth],
         config=config.used_by("label"),
-        defining=config.defining("label") | {"whether the pool has masks": images.has_truth},
+        defining=config.defining("label") | {"whether the pool has true labels": images.has_truth},
         views=config.views(file.card),
         pool=images.location.url,
         pool_images=len(images),

@@ -1,82 +1,28 @@
-"""One training run: check its inputs, claim it, and start its workers."""
+"""One training run: claim it, and start its workers."""
 
 import gc
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-
-from ..models.catalog import ENCODERS, fetch_pretrained
-from ..pipeline.config import Config, Fitted
-from ..pipeline.default_recipe import Data
-from ..pipeline.model_files import ModelFile, require_truth
+from ..models.catalog import fetch_pretrained
+from ..pipeline.config import Fitted
 from ..pipeline.plan import Plan
+from ..pipeline.sampling import check_workers
 from ..storage.claims import Claim, claimed
 from ..storage.dataset import Dataset, Manifest
 from ..storage.documents import require_empty, require_same
-from ..storage.errors import UserError, listed
-from ..storage.location import Location, Where
+from ..storage.errors import UserError
+from ..storage.location import Location
 from ..storage.runs import LAST, PRETRAINED, Pin, RunRecord, RunState
 from .cluster import connect, local_gpus, on_cluster
 from .console import Result, timing, warn
-from .inspection import warn_of_overlap
+from .inputs import Inputs
 from .nodes import Nodes
 from .run_results import describe_classes, describe_run
 from .watching import Watcher
-
-
-@dataclass
-class Inputs:
-    labeled: Dataset
-    pools: list[Dataset]
-    val: Dataset | None
-    teacher: ModelFile | None = None
-    pretrained: Location | None = None  # the encoder's first weights, where they have been fetched already
-
-    @staticmethod
-    def open(labeled: Where, unlabeled: Where | Sequence[Where], val: Where | None) -> "Inputs":
-        names = unlabeled if isinstance(unlabeled, Sequence) and not isinstance(unlabeled, str) else [unlabeled]
-        return Inputs(Dataset.open(labeled), list(map(Dataset.open, names)), None if val is None else Dataset.open(val))
-
-    def pins(self) -> dict[str, list[str]]:
-        """What a job of several runs must find again."""
-        sets = {"--labeled": [self.labeled], "--unlabeled": self.pools, "--val": [self.val] if self.val else []}
-        return {option: [str(Pin.of(dataset)) for dataset in own] for option, own in sets.items()}
-
-    def fit(self, asked: dict[str, Any]) -> Fitted:
-        """Check that the inputs suit each other and the settings, and choose what was left open."""
-        labeled, pools, teacher = self.labeled, self.pools, self.teacher
-        are_stored = all(pool.manifest.model for pool in pools) and not teacher
-        method = "supervised" if not pools else "self-training" if are_stored else "unimatch-v2"
-        config = Config.parse(asked | ({"method": method} if asked.get("method", "auto") == "auto" else {}), "train")
-        if not labeled.is_labeled:
-            raise UserError(f"--labeled {labeled.location} has no masks. Pack it again with --masks or --list.")
-        if labeled.manifest.model:
-            warn(f"--labeled {labeled.location} holds a model's masks, which will be learnt as the truth.")
-        if self.val is not None:
-            require_truth(self.val, labeled.manifest.classes, str(labeled.location))
-            if self.val.manifest.model:
-                raise UserError(f"--val {self.val.location} holds a model's masks. Give a data set with true ones.")
-            for trained_on in (labeled, *pools):
-                warn_of_overlap(self.val, trained_on)
-        if config.method != "supervised" and not pools:
-            raise UserError(
-                f"The method {config.method} needs a pool. Add --unlabeled DATASET, or --set method=supervised."
-            )
-        if config.pool_weights and len(config.pool_weights) != len(pools):
-            raise UserError(
-                f"pool_weights has {len(config.pool_weights)} numbers for {len(pools)} pools. Give one for each."
-            )
-        if teacher and config.method in ("supervised", "self-training"):
-            raise UserError("--teacher labels a pool during the run. Give --unlabeled, with unimatch-v2 or fixmatch.")
-        if teacher:
-            _require_classes(f"--teacher {teacher.location}", teacher.card.classes, labeled)
-        short_side = int(np.median(np.minimum(labeled.column("width"), labeled.column("height"))))
-        return config.fitted(Data(sum(map(len, pools)) or len(labeled), short_side, len(labeled)), bool(teacher))
 
 
 def labels_alone(inputs: Inputs, config: Fitted) -> tuple[Inputs, Fitted]:
@@ -91,7 +37,8 @@ def train_run(
     """With `on_step` the run is a part of a larger job: it stays in this process, and shows only its warnings."""
     began, truth, pools, held_out, teacher = time.monotonic(), inputs.labeled, inputs.pools, inputs.val, inputs.teacher
     for pool in pools if config.method == "self-training" else ():
-        _require_stored_labels(pool, truth, config)
+        _require_stored_labels(pool, inputs, config)
+    check_workers(config.least_slots, config.group, workers or 1)
     record = RunRecord(
         task=truth.manifest.task,
         classes=truth.manifest.classes,
@@ -101,6 +48,7 @@ def train_run(
         unlabeled=[Pin.of(pool) for pool in pools],
         val=None if held_out is None else Pin.of(held_out),
         teacher=teacher and teacher.digest,
+        init=inputs.init and inputs.init.digest,
     )
     with claimed(run) as claim, ExitStack() as stack:
         saved, state = RunRecord.find(run), RunState.find(run) or RunState()
@@ -111,9 +59,11 @@ def train_run(
             require_same(run, saved.config, config.defining("train"))
         watcher = Watcher(config, claim, stack, on_step)
         if state.step < config.steps or not (run / LAST).is_file():
-            plan = Plan(config, run, truth, [] if config.method == "supervised" else pools, held_out, teacher)
+            pools = [] if config.method == "supervised" else pools
+            plan = Plan(config, inputs.card(config), run, truth, pools, held_out, teacher, inputs.init)
             record.save(run)
-            plan.pretrained = None if state.checkpoints else inputs.pretrained or fetch_encoder(config.encoder, run)
+            if not state.checkpoints and not inputs.init:
+                plan.pretrained = inputs.pretrained or fetch_encoder(config.encoder, run)
             _launch(plan, workers, claim, watcher, is_nested=on_step is not None)
     start = state.step if watcher.start is None else watcher.start
     state = RunState.find(run) or state
@@ -121,30 +71,22 @@ def train_run(
     return result | {"resumed_from": start} | timing(began, 2 * config.batch * (config.steps - start))
 
 
-def _require_classes(owner: str, classes: list[str], labeled: Dataset) -> None:
-    if classes != labeled.manifest.classes:
-        raise UserError(
-            f"{owner} has the classes {listed(classes, 25)}, and {labeled.location} has "
-            f"{listed(labeled.manifest.classes, 25)}. They must be the same, in the same order."
-        )
-
-
-def _require_stored_labels(pool: Dataset, labeled: Dataset, config: Fitted) -> None:
+def _require_stored_labels(pool: Dataset, inputs: Inputs, config: Fitted) -> None:
     if not pool.is_labeled:
         raise UserError(f"self-training learns stored labels, and {pool.location} has none. Label it, or use --rounds.")
-    _require_classes(str(pool.location), pool.manifest.classes, labeled)
-    if config.threshold and "confidence" not in pool.manifest.parts:
+    inputs.require_same_labels(str(pool.location), pool.manifest)
+    if config.threshold and pool.manifest.kind.has_masks and not pool.manifest.has_confidence:
         raise UserError(f"threshold={config.threshold:g} needs confidence maps, and {pool.location} has none. Use 0.")
 
 
 def fetch_encoder(name: str, output: Location) -> Location | None:
     """On a cluster the weights are copied to the output, so that the hub is asked once, and only by this node."""
     try:
-        path = fetch_pretrained(ENCODERS[name])
+        path = fetch_pretrained(name)
     except OSError as error:
         raise UserError(
-            f"Cannot get the weights of {name} (timm/{ENCODERS[name].timm_name}) from huggingface.co: "
-            f"{str(error).splitlines()[0]} Check the connection, or set HF_HOME to a cache that holds them."
+            f"Cannot get the weights of {name} from huggingface.co: {str(error).splitlines()[0]} "
+            "Check the connection, set HF_HOME to a cache that holds them, or name a folder."
         ) from error
     if not path or not on_cluster():
         return Location.of(path) if path else None
@@ -160,7 +102,7 @@ def _launch(plan: Plan, workers: int | None, claim: Claim, watcher: Watcher, is_
     from ..pipeline.hardware import GPU_MICRO_BATCH
 
     if workers is None and not on_cluster():
-        workers = max(1, min(local_gpus(plan.config.device), plan.config.batch // plan.config.group))
+        workers = max(1, min(local_gpus(plan.config.device), plan.config.least_slots // plan.config.group))
     is_here = is_nested or (workers == 1 and not on_cluster())
     with nullcontext() if is_here else connect(workers) as nodes, watcher.saving_on_signals():
         while True:
@@ -186,4 +128,4 @@ def _train_once(plan: Plan, nodes: Nodes | None, workers: int | None, claim: Cla
 
         datasets = [plan.labeled, *plan.pools, *([plan.val] if plan.val else [])]
         files = [claim.file, *(data.location / Manifest.FILE for data in datasets)]
-        train_on(nodes, plan, workers, files + ([plan.teacher.location] if plan.teacher else []), watcher)
+        train_on(nodes, plan, workers, files + [own.location for own in (plan.teacher, plan.init) if own], watcher)

@@ -12,13 +12,14 @@ from ..storage.labels import LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.sources import open_source
 from ..storage.sources.source import Request
+from ..storage.tasks import KINDS
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, note, progress, timing, warn
 from .inspection import describe_dataset, warn_of_overlap
 
-TASKS = ("segmentation",)
 MOST_NEIGHBOURS = 100
+VOLUME_BYTES_PER_SECOND = 30e6
 
 
 def pack(
@@ -41,8 +42,8 @@ def pack(
     """Pack a source into a data set. Running it again continues, and adds the images that are new."""
     began = time.monotonic()
     check_worker_count(workers)
-    if task not in TASKS:
-        raise unknown("task", task, TASKS)
+    if (task := task.lower()) not in KINDS:
+        raise unknown("task", task, KINDS)
     if shard_size is not None and not 0 < shard_size < 1_000_000:
         raise UserError(f"--shard-size {shard_size} is out of range. Give 1 to 999,999 images.")
     if not 0 <= max_bad <= 1:
@@ -58,7 +59,7 @@ def pack(
         else map,
         unlabeled=unlabeled,
     )
-    root, found = Location.of(dataset), open_source(Location.of(source), request)
+    root, found = Location.of(dataset), open_source(Location.of(source), request, task)
     found.stays_in_place &= not copy
     for message in found.notes:
         warn(message)
@@ -75,8 +76,12 @@ def pack(
         except UserError:
             generation.abandon()
             raise
-    if found.is_labeled and len(manifest.present_classes) == 1:
-        warn(f"The masks show only {manifest.classes[manifest.present_classes[0]]}. Check how they were saved.")
+    if (
+        found.is_labeled
+        and len(manifest.present_classes) == 1
+        and (len(manifest.classes) > 1 or task == "classification")
+    ):
+        warn(f"The labels show only {manifest.classes[manifest.present_classes[0]]}. Check how they were saved.")
     packed = Dataset(root, manifest)
     if found.stays_in_place:
         note(f"The images are indexed where they lie, so keep the tars of {source}. --copy packs a copy instead.")
@@ -94,7 +99,9 @@ def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> i
         sum(shard.images for shard in shards),
         Location(generation.plan_of(generation.shards[0]).entries[0].image.url),
     )
-    seconds_each = 3e-3 if source.is_labeled else 1e-4 if first.is_local else 5e-4
+    seconds_each = 3e-3 if "mask" in packer.parts else 1e-4 if first.is_local else 5e-4
+    if packer.kind.has_volumes:
+        seconds_each = first.stat().size / VOLUME_BYTES_PER_SECOND
     work = Work(
         lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of, seconds_each
     )

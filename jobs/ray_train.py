@@ -63,7 +63,7 @@ def _mailbox() -> Any:
 def train_on(nodes: Nodes, plan: Plan, workers: int | None, files: list[Location], watcher: Watcher) -> None:
     """Start on all the workers asked for. After a loss go on with those that are left, and grow back when possible."""
     config = plan.config
-    share, groups = nodes.share(workers or 1, config.device, 1), config.batch // config.group
+    share, groups = nodes.share(workers or 1, config.device, 1), config.least_slots // config.group
     wanted = workers or (min(groups, max(1, nodes.capacity(share), nodes.growth.get("GPU", 0))) if share.gpus else 1)
     needed, failures, saved = workers or 1, 0, -1
     while not watcher.is_stopping:

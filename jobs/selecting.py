@@ -2,21 +2,22 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 
+from ..pipeline.labelled_pool import LabelledPool
 from ..pipeline.rankings import RANKINGS
 from ..storage.claims import claimed
 from ..storage.documents import write_table
 from ..storage.errors import UserError, listed, unknown
-from ..storage.images import decode_plane
 from ..storage.location import Location, Where
 from ..storage.selections import RANKING, write_selection
+from ..storage.targets import counts_in
 from .console import MOST_LISTED, Result, timing, warn
-from .statistics import open_pool
+from .statistics import incompleteness, open_pool
 
 LEAST_PRESENCE = 0.005  # of an image, for it to count as showing a class
 
@@ -44,15 +45,16 @@ def select(
         raise UserError(f"--min-confidence {min_confidence:g} is not from 0 up to 1. Write it as in 0.9.")
     if missing := [name for name in names if name not in job.classes]:
         raise unknown("class", missing[0], job.classes)
-    if not pool.finished.is_complete:
-        warn(f"Only {len(pool)} of the pool's {job.pool_images} images are labelled so far.")
+    for caveat in incompleteness(pool):
+        warn(caveat)
 
-    rows, ids, pixels, _ = pool.class_rows()
+    rows, ids, pixels, sure = pool.class_rows
     drops = {"unsure": pool.confidence < min_confidence}
     if names:
-        shows = np.isin(ids, list(map(job.classes.index, names))) & (
-            pixels >= LEAST_PRESENCE * pool.column("pixels")[rows]
-        )
+        shows = np.isin(ids, list(map(job.classes.index, names)))
+        shows &= pixels >= LEAST_PRESENCE * pool.column("count")[rows]
+        if pool.kind.target == "boxes":  # most stored boxes are faint
+            shows &= pixels * sure >= pool.kind.threshold
         drops["other_classes"] = np.bincount(rows[shows], minlength=len(pool)) == 0
     if not keep_leaks and by != "errors":
         if pool.leak_of is None:
@@ -61,6 +63,8 @@ def select(
             drops["leaked"] = pool.leak_of >= 0
     if dedupe:
         drops["duplicates"] = pool.duplicate_of(~np.any(list(drops.values()), axis=0)) >= 0
+    if pool.kind.has_volumes:
+        drops = _by_volume(pool, drops)
     left_out = {reason: int(dropped.sum()) for reason, dropped in drops.items() if dropped.any()}
     if not len(allowed := np.flatnonzero(~np.any(list(drops.values()), axis=0))):
         reasons = listed(f"{number} {reason.replace('_', ' ')}" for reason, number in left_out.items())
@@ -68,13 +72,19 @@ def select(
     if count and count > len(allowed):
         warn(f"Only {len(allowed)} images pass the filters, and --count asks for {count}.")
     chosen, scores = RANKINGS[by](pool, allowed, min(len(allowed), count or math.ceil((share or 1) * len(pool))))
+    if pool.kind.has_volumes:  # whole ones, in the order of their first slices, so that none is split
+        volumes, first = np.unique(pool.volumes[chosen], return_index=True)
+        (ranks := np.full(len(pool), len(pool)))[volumes] = first
+        order = np.argsort(ranks[pool.volumes], kind="stable")
+        ends = np.flatnonzero(np.diff(ranks[pool.volumes][order], append=-1)) + 1
+        chosen = order[: ends[np.searchsorted(ends, len(chosen))]]
 
-    source, is_chosen = pool.finished.dataset, np.isin(rows, chosen)
-    parts, counts = job.parts, np.bincount(ids[is_chosen], pixels[is_chosen])
-    if "truth" in parts:  # the people's masks are worth more than the model's
-        masks = (decode_plane(sample.parts["truth"]) for sample in source.samples(chosen.tolist(), ["truth"]))
-        parts, counts = ["image", "truth"], reduce(np.add, (mask.histogram() for mask in masks))
-    by_class = {number: int(total) for number, total in enumerate(counts) if total}
+    source, is_chosen, parts = pool.finished.dataset, np.isin(rows, chosen), job.parts
+    by_class = {n: int(total) for n, total in enumerate(np.bincount(ids[is_chosen], pixels[is_chosen])) if total}
+    if "truth" in parts:  # the people's labels are worth more than the model's
+        parts, by_class = [*pool.kind.inputs, "truth"], Counter[int]()
+        for sample in source.samples(chosen.tolist(), ["truth"]):
+            by_class.update(counts_in(pool.kind.target, sample.parts["truth"]))
     criteria = {"--by": by, "--count": count, "--share": share, "--min-confidence": min_confidence, "--class": names}
     with claimed(root):
         criteria |= {"--dedupe": dedupe, "--keep-leaks": keep_leaks}
@@ -87,3 +97,11 @@ def select(
         | {"first": ranking[:MOST_LISTED].to_pylist(), "ranking": (root / RANKING).url}
         | timing(began, len(pool))
     )
+
+
+def _by_volume(pool: LabelledPool, drops: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A volume is left out where most of its slices are, or where none of them shows a wanted class."""
+    shares = {reason: np.bincount(pool.volumes, own) / np.bincount(pool.volumes) for reason, own in drops.items()}
+    return {
+        reason: (own == 1 if reason == "other_classes" else own > 0.5)[pool.volumes] for reason, own in shares.items()
+    }

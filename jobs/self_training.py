@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..pipeline.class_shares import FREE_DRIFT, LEAST_SHARE
 from ..pipeline.config import Config, Fitted
 from ..pipeline.model_files import ModelFile
 from ..pipeline.stability import stabilities
@@ -19,8 +20,9 @@ from ..storage.runs import BEST, LAST, Rounds, snapshot_file
 from ..storage.selections import write_selection
 from .actors import SetAside, Work, run_units
 from .console import Result, note, progress, warn
+from .inputs import Inputs
 from .labeling import label
-from .launching import Inputs, labels_alone, train_run
+from .launching import labels_alone, train_run
 from .run_results import describe_rounds
 
 SNAPSHOTS = 3
@@ -29,7 +31,7 @@ VIEWS = {"scales": [1.0, 1.5]}  # that the stored labels average, where no setti
 
 def self_train(
     inputs: Inputs,
-    asked: dict[str, Any],
+    asked: Config,
     labeling: dict[str, Any],
     root: Location,
     rounds: int,
@@ -41,10 +43,16 @@ def self_train(
         raise UserError("--rounds takes 1 or more, and --stable a share between 0 and 1, such as 0.5.")
     if not inputs.pools or inputs.teacher:
         raise UserError("--rounds needs --unlabeled, and trains its own teachers, so it takes no --teacher.")
-    if asked.get("method", "self-training") != "self-training":
-        raise UserError(f"--rounds trains with method=self-training, not {asked['method']}. Add that with --set.")
-    config = inputs.fit(asked | {"method": "self-training"} | ({"snapshots": SNAPSHOTS} if stable else {}))
-    views = Config.parse(labeling := VIEWS | labeling, "label")
+    if asked.method not in (None, "self-training"):
+        raise UserError(f"--rounds trains with method=self-training, not {asked.method}. Add that with --set.")
+    kind = inputs.labeled.manifest.kind
+    if stable and not kind.has_masks:
+        raise UserError(f"--stable compares masks, which {inputs.task} has none of. Use --rounds alone.")
+    config = inputs.fit(
+        asked.model_copy(update={"method": "self-training"} | ({"snapshots": SNAPSHOTS} if stable else {}))
+    )
+    views = Config.parse(labeling := (VIEWS if inputs.task == "segmentation" else {}) | labeling, "label")
+    views.views(inputs.card(config))
     if stable and (config.steps < SNAPSHOTS or min(map(len, inputs.pools)) * stable < 1):
         raise UserError(
             f"--stable {stable:g} needs {SNAPSHOTS} steps or more, and leaves no image of a pool this small."
@@ -59,7 +67,7 @@ def self_train(
         elif (root / Rounds.run(0) / LAST).is_file():
             require_same(root, saved.defining, defining)
         done = describe_rounds(root, saved).get("rounds", []) if saved else []
-        record = Rounds(defining=defining, rounds=max(rounds, len(done) - 1))
+        record = Rounds(task=inputs.task, defining=defining, rounds=max(rounds, len(done) - 1))
         record.save(root)
         stages = _Stages(inputs, config, labeling, workers)
         note("Round 0: training on labels alone.")
@@ -101,7 +109,7 @@ class _Stages:
             order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores >= 0)]
             cut = max(1, int(share * len(order)))
             first, rest = (
-                write_selection(pool, rows, own / name, ["image"], {"--stable": share})
+                write_selection(pool, rows, own / name, pool.manifest.kind.inputs, {"--stable": share})
                 for name, rows in zip(("stable", "rest"), np.split(order, [cut]), strict=True)
             )
             labels.append([self._label(teacher, first, own / "stable-labels")])
@@ -117,7 +125,9 @@ class _Stages:
             [part.manifest.shares for own in labels for part in own], 0, [len(part) for own in labels for part in own]
         )
         self.first_shares = shares if self.first_shares is None else self.first_shares
-        moved = np.flatnonzero(abs(np.log((shares + 0.002) / (self.first_shares + 0.002))) > np.log(2))
+        moved = np.flatnonzero(
+            abs(np.log((shares + LEAST_SHARE) / (self.first_shares + LEAST_SHARE))) > np.log(FREE_DRIFT)
+        )
         if len(moved):
             names = listed(self.inputs.labeled.manifest.classes[class_id] for class_id in moved)
             warn(f"In round {number}, the share of {names} has halved or doubled since round 1. More may do harm.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from ..models.catalog import is_folder
 from ..storage.errors import UserError, unknown
 from ..storage.location import Location, Where
 from ..storage.sources.lists import read_text
@@ -28,14 +29,14 @@ def read_settings(settings: Settings | None) -> dict[str, Any]:
         key, equals, value = text.partition("=")
         if not equals:
             raise UserError(f"Cannot read --set {text}. Write KEY=VALUE, as in --set crop=518.")
-        values[_key(key)] = value.strip().strip("[]").lower()  # Config gives each text its type
+        values[_key(key)] = _text(key, value.strip().strip("[]"))  # Config gives each text its type
     return values
 
 
 def read_recipe(recipe: Where | None) -> dict[str, Any]:
     if recipe is None:
         return {}
-    file = Location.of(RECIPES.get(str(recipe), recipe))
+    file = Location.of(RECIPES.get(str(recipe).lower(), recipe))
     if not file.is_file() and not str(recipe).lower().endswith((".yaml", ".yml")):
         raise unknown("recipe", str(recipe), RECIPES)
     if file.stat().size > MAX_RECIPE_BYTES:
@@ -51,11 +52,15 @@ def read_recipe(recipe: Where | None) -> dict[str, Any]:
     keys = [_key(node.value) for node, _ in yaml.compose(text, yaml.SafeLoader).value]  # type: ignore
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise UserError(f"{file} sets '{twice[0]}' twice. Keep one.")
-    return {_key(key): value.lower() if isinstance(value, str) else value for key, value in fields.items()}
+    return {_key(key): _text(key, value) if isinstance(value, str) else value for key, value in fields.items()}
 
 
 def _key(text: object) -> str:
     return str(text).strip().lower().replace("-", "_")
+
+
+def _text(key: str, value: str) -> str:
+    return value if _key(key) == "encoder" and is_folder(value) else value.lower()
 
 
 def _check_shape(text: str, file: Location) -> None:

@@ -6,11 +6,12 @@ from ..pipeline.labelled_pool import LabelledPool
 from ..pipeline.model_files import ModelFile
 from ..pipeline.similarity import SHIFT_SAMPLE, is_shifted
 from ..pipeline.statistics import COLUMNS, summarise, threshold_bin
-from ..pipeline.trust import LEAST_IMAGES, Judged, held_out, reliability
+from ..pipeline.trust import LEAST_IMAGES, Judged, held_out, reliability, validation_results
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.runs import Rounds, RunRecord
 from ..storage.statistics import BINS
+from ..storage.tasks import KINDS
 from .console import Result, warn
 
 MOST_NAMED = 100
@@ -23,7 +24,7 @@ UNLIKE = (
 def stats(
     labels: Where,
     *,
-    threshold: float = 0.95,
+    threshold: float | None = None,
     precision: float | None = None,
     val: Where | None = None,
     similar: bool = False,
@@ -52,16 +53,22 @@ def judged_for(pool: LabelledPool) -> Judged | str:
         return f"Confidence is not accuracy, and these weights came without results on a validation set. {mend}"
     if pool.reference.views != pool.finished.job.views:
         return f"The run validated with other inference, flip or scales, so its accuracy does not carry over. {mend}"
-    return Judged.of(pool.reference.tables["images"], pool.reference.tables["truth"])
+    return validation_results(pool.reference.tables, pool.kind.has_volumes, len(pool.finished.job.classes))
 
 
-def describe_pool(pool: LabelledPool, threshold: float, precision: float | None, similar: bool) -> Result:
-    finished, job, caveats = pool.finished, pool.finished.job, []
-    if not finished.is_complete:
-        caveats.append(f"Only {finished.images} of the pool's {job.pool_images} images are labelled so far.")
+def incompleteness(pool: LabelledPool) -> list[str]:
+    done, job = pool.finished, pool.finished.job
+    return (
+        [] if done.is_complete else [f"Only {done.images} of the pool's {job.pool_images} images are labelled so far."]
+    )
+
+
+def describe_pool(pool: LabelledPool, threshold: float | None, precision: float | None, similar: bool) -> Result:
+    finished, job, caveats = pool.finished, pool.finished.job, incompleteness(pool)
+    threshold = pool.kind.threshold if threshold is None else threshold
     tables = (table for (table,) in finished.tables(("classes", COLUMNS)))
-    result: Result = {"images": finished.images, "skipped": len(finished.skipped)}
-    result |= summarise(tables, job.classes, threshold)
+    result: Result = {"task": job.task, "images": finished.images, "skipped": len(finished.skipped)}
+    result |= summarise(tables, job.classes, threshold, pool.kind.units)
     judged, val = judged_for(pool), pool.known("embeddings")
     result |= dict.fromkeys(("estimated_accuracy", "estimated_accuracy_interval"))
     if isinstance(judged, str) or val is None:
@@ -71,10 +78,15 @@ def describe_pool(pool: LabelledPool, threshold: float, precision: float | None,
     else:
         held = describe_held_out(judged, job.classes, threshold, precision)
         result |= held | {"classes": [a | b for a, b in zip(result["classes"], held["classes"], strict=True)]}
-        pixels = pool.column("pixels").astype(float)
-        estimate = judged.estimate_accuracy(result["confidence_percent"] / 100, pixels.sum() ** 2 / (pixels @ pixels))
+        counts = pool.column("count").astype(float)
+        counts = np.bincount(pool.volumes, counts) if pool.kind.has_volumes else counts
+        sure = result["confidence_percent"]
+        estimate = judged.estimate_accuracy(sure / 100, counts.sum() ** 2 / (counts @ counts)) if sure else None
         if estimate is None:
-            caveats.append(f"Estimating the pool's accuracy takes a validation set of {LEAST_IMAGES} images or more.")
+            units = "volumes" if pool.kind.has_volumes else "images"
+            caveats.append(
+                f"Estimating the pool's accuracy takes predictions on {LEAST_IMAGES} validation {units} or more."
+            )
         else:
             result["estimated_accuracy"] = estimate.value
             result["estimated_accuracy_interval"] = {"low": estimate.low, "high": estimate.high}
@@ -108,22 +120,26 @@ def describe_held_out(judged: Judged, classes: list[str], threshold: float, prec
 
 
 def thresholds_for(labels: Location, precision: float) -> tuple[int, ...]:
-    """Each class's threshold in percent. One that the validation set cannot vouch for keeps no pixel."""
-    result = describe_pool(open_pool(labels), 0, precision, similar=False)
-    for caveat in result["caveats"]:
-        warn(caveat)
-    own = [row["own_threshold"] for row in result["classes"]]
-    if dropped := [row["class"] for row in result["classes"] if row["own_threshold"] is None]:
-        warn(f"No threshold reaches that precision for {listed(dropped, 20)}, so all such pixels are ignored.")
-    return tuple(BINS if threshold is None else round(BINS * threshold) for threshold in own)
+    """Each class's threshold in percent. One that the validation set cannot vouch for keeps nothing."""
+    pool = open_pool(labels)
+    if isinstance(judged := judged_for(pool), str):
+        raise UserError(f"--precision cannot be met. {judged}")
+    if (val := pool.known("embeddings")) is not None and is_shifted(val, pool.sample(SHIFT_SAMPLE)):
+        warn(UNLIKE)
+    rows = describe_held_out(judged, pool.finished.job.classes, 0, precision)["classes"]
+    if dropped := [row["class"] for row in rows if row["own_threshold"] is None]:
+        warn(f"No threshold reaches that precision for {listed(dropped, 20)}, so no such {pool.kind.unit} is kept.")
+    return tuple(BINS if row["own_threshold"] is None else round(BINS * row["own_threshold"]) for row in rows)
 
 
-def _of_model(model: ModelFile, threshold: float, precision: float | None, needs_pool: bool) -> Result:
+def _of_model(model: ModelFile, threshold: float | None, precision: float | None, needs_pool: bool) -> Result:
     if needs_pool:
         raise UserError(f"--val and --similar apply to labels, and {model.location} is a model. Leave them out.")
     if not (reference := model.reference) or "truth" not in reference.tables:
         raise UserError(f"{model.location} is not the best model of a run with --val. Give such a run, or labels.")
-    judged = Judged.of(reference.tables["images"], reference.tables["truth"])
+    kind = KINDS[model.card.task]
+    threshold = kind.threshold if threshold is None else threshold
+    judged = validation_results(reference.tables, kind.has_volumes, len(model.card.classes))
     return {"threshold": threshold} | describe_held_out(judged, model.card.classes, threshold, precision)
 
 

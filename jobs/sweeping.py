@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pipeline.config import Fitted
+from ..pipeline.config import Config, Fitted
 from ..storage.claims import Claim, claimed
 from ..storage.dataset import Manifest
 from ..storage.documents import require_empty, require_same
@@ -22,7 +22,8 @@ from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, warn
 from .forecasting import describe_sweep, finished_runs
-from .launching import Inputs, fetch_encoder, labels_alone, train_run
+from .inputs import Inputs
+from .launching import fetch_encoder, labels_alone, train_run
 from .settings import Settings, read_training
 
 
@@ -49,7 +50,7 @@ def scale(
     began, root, inputs = time.monotonic(), Location.of(out), Inputs.open(labeled, unlabeled, val)
     asked = read_training(recipe, settings, steps)
     check_worker_count(workers)
-    config, total = inputs.fit(asked), sum(map(len, inputs.pools))
+    config, total = inputs.fit(Config.parse(asked, "train")), sum(map(len, inputs.pools))
     if config.method == "supervised" or seeds < 1:
         raise UserError("A sweep needs --unlabeled, a method that uses it, and --seeds of 1 or more.")
     wanted = _read_sizes(sizes, total)
@@ -64,6 +65,7 @@ def scale(
             require_same(root, saved.defining, defining)
         done, runs, own_seeds = finished_runs(root, saved) if saved else {}, [], range(config.seed, config.seed + seeds)
         record = SweepRecord(
+            task=inputs.task,
             defining=defining,
             sizes=sorted({0, *wanted, *(size for size, _ in done)}),
             seeds=sorted({*own_seeds, *(seed for _, seed in done)}),
@@ -118,9 +120,8 @@ def _subset(inputs: Inputs, run: _Run, folder: Location) -> tuple[Inputs, Fitted
     chosen, pools, weights = np.random.default_rng(run.config.seed).permutation(starts[-1])[: run.size], [], []
     for number, pool in enumerate(inputs.pools):
         if len(own := chosen[(chosen >= starts[number]) & (chosen < starts[number + 1])] - starts[number]):
-            parts = [part for part in pool.manifest.parts if part != "truth"][
-                : 3 if run.config.method == "self-training" else 1
-            ]
+            own_parts = pool.manifest.parts if run.config.method == "self-training" else pool.manifest.kind.inputs
+            parts = [part for part in own_parts if part != "truth"]
             pools.append(write_selection(pool, own, folder / f"pool-{number}", parts, {"size": run.size}))
             weights += (run.config.pool_weights or [])[number : number + 1]
     return replace(inputs, pools=pools), run.config.model_copy(update={"pool_weights": weights or None})

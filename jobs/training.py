@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile
 from ..pipeline.sampling import check_workers
-from ..storage.dataset import Dataset
+from ..storage.dataset import Manifest
 from ..storage.errors import UserError
 from ..storage.location import Location, Where
 from ..storage.runs import BASELINE
 from .cluster import check_worker_count
 from .console import Result, note, warn
-from .launching import Inputs, labels_alone, train_run
+from .inputs import Inputs
+from .launching import labels_alone, train_run
 from .run_results import describe_gain
 from .self_training import self_train
 from .settings import Settings, read_training
@@ -27,6 +28,7 @@ def train(
     out: Where,
     steps: int | None = None,
     teacher: Where | None = None,
+    init: Where | None = None,
     baseline: bool = False,
     rounds: int | None = None,
     stable: float | None = None,
@@ -42,14 +44,17 @@ def train(
     check_worker_count(workers)
     early = Config.parse(asked, "train")  # a slip in a setting is told before any data is read
     check_workers(early.batch, early.group, workers or 1)
+    if early.encoder and init is None:
+        early.architecture()
     inputs = Inputs.open(labeled, unlabeled, val)
+    inputs.init = None if init is None else ModelFile.open(init)
     inputs.teacher = None if teacher is None else _open_teacher(teacher)
     if baseline and not (inputs.val and inputs.pools):
         raise UserError("--baseline scores the run against one on labels alone. Give --unlabeled and --val.")
     if is_offline:
-        result = self_train(inputs, asked, labeling, run, 1 if rounds is None else rounds, stable, workers)
+        result = self_train(inputs, early, labeling, run, 1 if rounds is None else rounds, stable, workers)
     else:
-        config = inputs.fit(asked)
+        config = inputs.fit(early)
         if baseline and config.method == "supervised":
             raise UserError("With method=supervised the run is its own baseline. Leave out --baseline or the method.")
         result = train_run(inputs, config, run, workers)
@@ -62,8 +67,6 @@ def train(
 
 
 def _open_teacher(where: Where) -> ModelFile:
-    try:
-        Dataset.open(where)
-    except UserError:
-        return ModelFile.open(where)
-    raise UserError(f"--teacher {where} is a data set. To learn from stored labels, give them as --unlabeled.")
+    if not Location.of(where).is_file() and Manifest.find(Location.of(where)):
+        raise UserError(f"--teacher {where} is a data set. To learn from stored labels, give them as --unlabeled.")
+    return ModelFile.open(where)

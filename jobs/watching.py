@@ -45,7 +45,7 @@ class Watcher:
             note("Fitting a linear probe to start from.")
         elif event.kind == "val":
             scores = ", ".join(f"{score:.2f} ({role})" for role, score in content["scores"].items())
-            note(f"Step {content['step']}: mIoU {scores}")
+            note(f"Step {content['step']}: {content['title']} {scores}")
         elif event.kind == "warning":
             warn(content)
         return self.is_stopping

@@ -1,40 +1,76 @@
-"""The encoders by name, and the DPT head that goes with each. Imports no torch."""
+"""Which encoders and heads there are. The built-in ones are described without importing torch."""
 
-from typing import Any, NamedTuple
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-PATCH = 14
+HEADS = ("dpt", "deeplabv3plus", "unet")
+WEIGHTS_FILE = "model.safetensors"
 
 
 class Architecture(NamedTuple):
-    timm_name: str
-    width: int
-    taps: tuple[int, ...]  # the blocks whose outputs feed the head
-    features: int  # the head's width
-    channels: tuple[int, ...]  # each tap's width after its projection
-    changes: dict[str, Any] | None = None  # to timm's definition; such an encoder has no pretrained weights
+    """All that is needed to build an encoder. A weights file carries it."""
+
+    family: Literal["dinov2", "unet", "vit", "staged"]  # the last two are any of timm's, of one scale or of several
+    timm_name: str = ""
+    arguments: dict[str, Any] = {}  # that change timm's definition
+    is_pretrained: bool = True
+    patch: int = 1  # an image's sides are a multiple of this
+    is_fixed: bool = False  # whether it takes only images of the crop's size
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
 
 ENCODERS = {
-    "dinov2-small": Architecture("vit_small_patch14_dinov2.lvd142m", 384, (2, 5, 8, 11), 64, (48, 96, 192, 384)),
-    "dinov2-base": Architecture("vit_base_patch14_dinov2.lvd142m", 768, (2, 5, 8, 11), 128, (96, 192, 384, 768)),
-    "dinov2-large": Architecture(
-        "vit_large_patch14_dinov2.lvd142m", 1024, (4, 11, 17, 23), 256, (256, 512, 1024, 1024)
-    ),
-    "dinov2-giant": Architecture("vit_giant_patch14_dinov2.lvd142m", 1536, (9, 19, 29, 39), 384, (1536,) * 4),
+    **{
+        f"dinov2-{size}": Architecture("dinov2", f"vit_{size}_patch14_dinov2.lvd142m", patch=14)
+        for size in ("small", "base", "large", "giant")
+    },
+    "unet": Architecture("unet", is_pretrained=False, patch=16, mean=(0, 0, 0), std=(1, 1, 1)),
     # For trying a pipeline out in seconds, with no download.
     "tiny-untrained": Architecture(
+        "dinov2",
         "vit_small_patch14_dinov2",
-        32,
-        (0, 1, 2, 3),
-        16,
-        (16, 16, 32, 32),
         {"embed_dim": 32, "depth": 4, "num_heads": 2, "init_values": 1.0},
+        False,
+        14,
     ),
 }
 
 
-def fetch_pretrained(architecture: Architecture) -> str | None:
-    """The path of the encoder's pretrained weights in the hub's cache, which downloads them once."""
+def find_architecture(name: str) -> Architecture:
+    """By a built-in name, a timm name, or the folder that timm saved a model to. Raises ValueError."""
+    if name in ENCODERS:
+        return ENCODERS[name]
+    if not is_folder(name):
+        return _of_timm(name, "{}", "{}")
+    try:
+        saved = json.loads(Path(name, "config.json").read_bytes())
+        Path(name, WEIGHTS_FILE).stat()
+        return _of_timm(
+            saved["architecture"], *(json.dumps(saved.get(k, {})) for k in ("model_args", "pretrained_cfg"))
+        )
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"a folder needs timm's config.json and {WEIGHTS_FILE} ({error!r})") from error
+
+
+def is_folder(name: str) -> bool:
+    return "/" in name or (name not in ENCODERS and Path(name, "config.json").is_file())
+
+
+def fetch_pretrained(name: str) -> str | None:
+    """The path of the encoder's pretrained weights: in its folder, or in the hub's cache, which downloads them once."""
     from huggingface_hub import hf_hub_download
 
-    return None if architecture.changes else hf_hub_download(f"timm/{architecture.timm_name}", "model.safetensors")
+    if is_folder(name):
+        return str(Path(name, WEIGHTS_FILE).resolve())
+    own = find_architecture(name)
+    return hf_hub_download(f"timm/{own.timm_name}", WEIGHTS_FILE) if own.is_pretrained else None
+
+
+@cache
+def _of_timm(name: str, arguments: str, preprocessing: str) -> Architecture:
+    from .timm_encoder import describe
+
+    return describe(name, json.loads(arguments), json.loads(preprocessing))

@@ -1,9 +1,18 @@
-"""The DPT head: four encoder maps to class logits at 8/14 of the image's size."""
+"""The DPT head: four encoder maps to features at twice the resolution of the finest, or 8/14 of DINOv2's image."""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+# By the widest encoder that they serve: the head's width, and each tap's after its projection.
+SIZES = {
+    32: (16, (16, 16, 32, 32)),
+    512: (64, (48, 96, 192, 384)),
+    768: (128, (96, 192, 384, 768)),
+    1024: (256, (256, 512, 1024, 1024)),
+    1536: (384, (1536,) * 4),
+}
 
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
@@ -37,8 +46,12 @@ class Fusion(nn.Module):
 
 
 class DPT(nn.Module):
-    def __init__(self, width: int, features: int, channels: Sequence[int], classes: int) -> None:
+    def __init__(self, widths: Sequence[int], classes: int, is_flat: bool) -> None:
+        """A transformer's maps are all of one size, and are made into a pyramid first."""
         super().__init__()
+        widest = max(widths) if is_flat else min(max(widths), 768)
+        features, channels = next((own for most, own in SIZES.items() if widest <= most), SIZES[1536])
+        self.width = features
         rescales = [
             nn.ConvTranspose2d(channels[0], channels[0], 4, stride=4),
             nn.ConvTranspose2d(channels[1], channels[1], 2, stride=2),
@@ -47,17 +60,18 @@ class DPT(nn.Module):
         ]
         self.reassemble = nn.ModuleList(
             nn.Sequential(nn.Conv2d(width, inner, 1), rescale, nn.Conv2d(inner, features, 3, padding=1, bias=False))
-            for inner, rescale in zip(channels, rescales, strict=True)
+            for width, inner, rescale in zip(
+                widths, channels, rescales if is_flat else [nn.Identity()] * 4, strict=True
+            )
         )
         self.fuse = nn.ModuleList(Fusion(features, joins=stage < 3) for stage in range(4))
-        self.classify = nn.Sequential(
-            nn.Conv2d(features, features, 3, padding=1), nn.ReLU(inplace=True), nn.Conv2d(features, classes, 1)
-        )
+        self.finish = nn.Sequential(nn.Conv2d(features, features, 3, padding=1), nn.ReLU(inplace=True))
+        self.classify = nn.Conv2d(features, classes, 1)
 
     def forward(self, taps: Sequence[Tensor]) -> Tensor:
-        maps = [reassemble(tap) for reassemble, tap in zip(self.reassemble, taps, strict=True)]
+        maps = [reassemble(tap) for reassemble, tap in zip(self.reassemble, taps[-4:], strict=True)]
         sizes = [[2 * side for side in maps[0].shape[-2:]], *(finer.shape[-2:] for finer in maps[:3])]
         x = None
         for stage in (3, 2, 1, 0):
             x = self.fuse[stage](maps[stage], x, sizes[stage])
-        return self.classify(x)
+        return self.finish(x)

@@ -1,82 +1,51 @@
-"""DINOv2 from timm, tapped at four blocks, for images of any size."""
+"""What every encoder offers: maps at a few depths, and blocks that can be frozen, compiled or recomputed."""
 
-import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Self
 
-import timm
-import torch
-from safetensors.torch import load_file
-from timm.models import VisionTransformer
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .attention import Attention
-from .catalog import PATCH, Architecture
+_NORMS = nn.modules.batchnorm._BatchNorm
+
+
+def batch_norms(module: nn.Module) -> list[_NORMS]:
+    return [layer for layer in module.modules() if isinstance(layer, _NORMS)]
+
+
+def tapped_blocks(depth: int) -> list[int]:
+    """Of a transformer: UniMatch V2's choice for DINOv2-L, and otherwise the last of each quarter."""
+    return [4, 11, 17, 23] if depth == 24 else [max(0, depth * quarter // 4 - 1) for quarter in (1, 2, 3, 4)]
 
 
 class Encoder(nn.Module):
-    """Its weights are not initialised: they come from the pretrained file, a checkpoint or `initialise`."""
+    """Normalised (B, 3, H, W) to a list of maps, finest first. A pooled one gives one map of 1×1."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        with torch.device("meta"):  # timm's random start takes seconds and would be overwritten
-            vit = timm.create_model(architecture.timm_name, weight_init="skip", **(architecture.changes or {}))
-        self.vit = cast(VisionTransformer, vit.to_empty(device=torch.get_default_device()))
-        self.architecture = architecture
-        self.recomputes = False  # keep only each block's input, and run the block again for the gradient
-        for block in self.vit.blocks:
-            block.attn = Attention(cast(Any, block.attn))
+    widths: list[int]  # of the maps
+    is_flat = False  # whether they are all of one size
+    is_traceable = True  # whether one trace of it serves images of any size
+    recomputes = False  # keep only each block's input, and run the block again for the gradient
+    freezes_norms = False
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """Alike, so that compiling one serves them all."""
+        return []
 
     def initialise(self, pretrained: Path | str | None = None) -> None:
-        if pretrained:
-            self.vit.load_state_dict(load_file(pretrained))
-        else:
-            fresh = timm.create_model(self.architecture.timm_name, **(self.architecture.changes or {}))
-            self.vit.load_state_dict(fresh.state_dict())
+        """Give it its first weights, where they do not come from a checkpoint."""
 
     def freeze(self, share: float) -> None:
-        """Stop training this share of the blocks, from the first on, and all that comes before them."""
-        frozen = int(share * len(self.vit.blocks))
-        self.requires_grad_(not frozen)
-        for part in (*self.vit.blocks[frozen:], self.vit.norm) if share < 1 else ():
-            part.requires_grad_()
+        """Stop training about this share of its layers, from the first on."""
+        parameters = list(self.parameters())
+        for number, parameter in enumerate(parameters):
+            parameter.requires_grad_(number >= int(share * len(parameters)))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in batch_norms(self):
+            norm.training = mode and not self.freezes_norms and norm.weight.requires_grad
+        return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Normalised (B, 3, H, W) to four channels-last maps of (B, D, H/14, W/14)."""
-        vit = self.vit
-        positions, class_token = cast(Tensor, vit.pos_embed), cast(Tensor, vit.cls_token)
-        patches = cast(nn.Conv2d, vit.patch_embed.proj)(images)
-        grid = (images.shape[2] // PATCH, images.shape[3] // PATCH)
-        tokens = patches.flatten(2).transpose(1, 2) + resample_positions(positions[:, 1:], grid)
-        tokens = torch.cat([(class_token + positions[:, :1]).expand(images.shape[0], -1, -1), tokens], dim=1)
-        taps = []
-        for number, block in enumerate(vit.blocks):
-            recomputes = self.recomputes and tokens.requires_grad
-            tokens = cast(Tensor, checkpoint(block, tokens, use_reentrant=False) if recomputes else block(tokens))
-            if number in self.architecture.taps:
-                taps.append(vit.norm(tokens[:, 1:]).unflatten(1, grid).permute(0, 3, 1, 2))
-        return taps
-
-
-def resample_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
-    """(1, side², D) to (1, rows · columns, D) as DINOv2 does it. timm antialiases and has no 0.1 offset.
-
-    It is a bicubic resize by (cells + 0.1) / side, written as two products. Unlike `interpolate` with a scale
-    factor, they export to ONNX for any grid.
-    """
-    side = math.isqrt(table.shape[1])
-    numbers = [torch.arange(cells, device=table.device, dtype=torch.float32) for cells in grid]
-    # On its own grid the table is used as it is, and without the offset the products are identities.
-    offset = 0.1 * ((numbers[0][-1] != side - 1) | (numbers[1][-1] != side - 1))
-    with torch.autocast(table.device.type, enabled=False):
-        rows, columns = (_bicubic((cells + 0.5) * side / (cells[-1] + 1 + offset) - 0.5, side) for cells in numbers)
-        return (columns @ (rows @ table.reshape(side, -1)).unflatten(1, (side, -1))).flatten(0, 1)[None]
-
-
-def _bicubic(sources: Tensor, side: int) -> Tensor:
-    """(N, side) weights that sample at `sources`, with torch's kernel (a = -0.75) and the border repeated."""
-    taps = torch.arange(-2, side + 2, device=sources.device)
-    x = (sources[:, None] - taps).abs().clamp(max=2)
-    weights = torch.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))
-    return weights @ (taps.clamp(0, side - 1)[:, None] == taps[2:-2]).float()
+        raise NotImplementedError

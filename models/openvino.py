@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .catalog import PATCH
-
 
 def is_available() -> bool:
     """It is installed with Labelmill on x86 Linux."""
@@ -21,12 +19,15 @@ def is_available() -> bool:
 class CompiledNetwork:
     """Takes a float32 network, and some seconds. It then serves batches and images of any size."""
 
-    def __init__(self, network: nn.Module, in_bf16: bool, threads: int) -> None:
+    def __init__(self, network: Any, in_bf16: bool, threads: int) -> None:
         sys.modules["openvino_telemetry"] = None  # type: ignore  # or merely importing OpenVINO sends a usage report
         openvino: Any = import_module("openvino")
         with warnings.catch_warnings(action="ignore"):  # the tracer's, about sizes that are the same for every image
-            example = torch.zeros(2, 3, 4 * PATCH, 5 * PATCH)
-            graph = openvino.convert_model(_Predicting(network), example_input=example, input=[-1, 3, -1, -1])
+            side = network.patch if network.patch > 1 else 32
+            example = torch.zeros(2, network.channels, 4 * side, 5 * side)
+            graph = openvino.convert_model(
+                _Predicting(network), example_input=example, input=[-1, network.channels, -1, -1]
+            )
         options = {
             "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
             "INFERENCE_NUM_THREADS": threads,

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from .catalog import ENCODERS, Architecture
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -29,11 +31,19 @@ class ModelCard:
     crop: int
     inference: str = "auto"
     probe: bool = False  # whether a linear classifier on the last layer adds to the head
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    head: str = "dpt"
+    stride: int = 16  # of the encoder's last map, under DeepLabV3+
+    channels: int = 3  # of an image: 1 for a slice, and 6 for a pair
+    represents: bool = False  # whether it has U2PL's representation head
+    proposals: int = 1000  # that a detector looks at
+    timm: dict[str, Any] | None = None  # the architecture of an encoder that is not built in
     role: str = "student"
     step: int = 0
     score: float | None = None  # on the run's validation set
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**self.timm) if self.timm else ENCODERS[self.encoder]
 
 
 def save_tensors(path: Path, kind: str, tensors: "Mapping[str, Tensor]", fields: dict[str, Any]) -> None:
@@ -70,4 +80,22 @@ def save_weights(path: Path, card: ModelCard, tensors: "Mapping[str, Tensor]") -
 
 
 def read_card(path: Path) -> ModelCard:
-    return ModelCard(**read_fields(path, "weights"))
+    return _official(path)[0] if _is_zip(path) else ModelCard(**read_fields(path, "weights"))
+
+
+def read_weights(path: Path) -> "dict[str, Tensor]":
+    from safetensors.torch import load_file
+
+    return _official(path)[1] if _is_zip(path) else load_file(path)
+
+
+def _is_zip(path: Path) -> bool:
+    """As `torch.save` writes."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def _official(path: Path) -> "tuple[ModelCard, dict[str, Tensor]]":
+    from .official import read_official
+
+    return read_official(path)

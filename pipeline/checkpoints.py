@@ -14,7 +14,9 @@ from .learner import Learner
 
 
 def leading_role(state: RunState, learner: Learner) -> str:
-    return state.latest[0].role if state.latest else "student" if learner.config.method == "supervised" else "teacher"
+    if state.latest:
+        return state.latest[0].role
+    return "student" if learner.config.method == "supervised" else learner.config.labels_from
 
 
 def save(run: Location, state: RunState, learner: Learner, card: ModelCard, reference: Reference | None) -> None:

@@ -9,11 +9,14 @@ from ..storage.errors import listed
 from .plan import Plan
 
 ROWS_PER_RUN = 100
+FREE_DRIFT = 2.0  # the factor by which a class's share may move before that is drift
+LEAST_SHARE = 0.002  # below which a share is mostly chance
+LEAST_EXPECTED = 10  # pseudo-labels of a class, for their absence to mean something
 VANISHED = 0.05  # of its labelled share
 
 
 class ClassShares:
-    """Takes (pools, K, 3) sums over a spread of the pixels: their count, those kept, and their confidence."""
+    """Takes (pools, K, 3) sums over the pseudo-labels: their count, those kept, and their confidence."""
 
     def __init__(self, plan: Plan, warn: Callable[[str], None]) -> None:
         self._config, self._warn = plan.config, warn
@@ -45,13 +48,14 @@ class ClassShares:
             for number, (pixels, kept, confidence) in enumerate(sums.tolist()):
                 self._rows.append(
                     {"step": step, "pool": pool, "class_id": number, "class": self._classes[number]}
-                    | {"pixels": int(pixels), "share": pixels / total, "labeled_share": self._labeled[number]}
+                    | {"count": int(pixels), "share": pixels / total, "labeled_share": self._labeled[number]}
                     | {"kept": kept / pixels if pixels else None, "confidence": confidence / pixels if pixels else None}
                 )
         self._sums[:] = 0
 
     def _check(self, step: int) -> None:
-        is_gone = self._kept < VANISHED * self._labeled * self._kept.sum()
+        expected = self._labeled * self._kept.sum()
+        is_gone = (self._kept < VANISHED * expected) & (expected >= LEAST_EXPECTED)
         gone = [name for name, flag in zip(self._classes, is_gone, strict=True) if flag and name not in self._named]
         if gone:
             self._warn(

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
-from ..models.catalog import ENCODERS, PATCH
+from ..models.catalog import ENCODERS, HEADS, Architecture, find_architecture, is_folder
 from ..models.weights import ModelCard
 from ..storage.errors import MAX_BAD, UserError, unknown
-from .default_recipe import Data, choose
+from ..storage.tasks import KINDS
+from .default_recipe import TASK_DEFAULTS, Data, choose
 from .methods import METHODS
 
 Command = Literal["train", "eval", "label"]
@@ -38,22 +39,31 @@ class Config(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    method: str = _key(
-        "unimatch-v2",
-        "`unimatch-v2`, `fixmatch`, `self-training` (the default on stored labels) or `supervised` (without a pool)",
+    method: str | None = _key(
+        None,
+        "See [Methods](methods.md). Auto: the task's; `self-training` on stored labels; `supervised` without a pool",
     )
-    encoder: str = _key("dinov2-small", "`dinov2-small`, `-base`, `-large` or `-giant`; `tiny-untrained` for trials")
+    adapt: bool = _key(True, "Fit what is auto to a short run. The built-in recipes turn it off")
+    encoder: str | None = _key(
+        None,
+        "`dinov2-small`, `-base`, `-large`, `-giant`, `unet`, `tiny-untrained`, a timm name or a folder. Auto: by task",
+    )
+    head: str | None = _key(None, "For masks: `dpt`, `deeplabv3plus` or `unet`. Auto: the first for transformers")
+    stride: Annotated[Literal[8, 16], BeforeValidator(int)] = _key(
+        16, "Of the encoder's last map, under `deeplabv3plus`"
+    )
     freeze_encoder: bool = _key(False, "Train the head alone")
     frozen_share: float | None = _key(
         None, "The share of the encoder's first blocks that are not trained. Auto: 0.5 falling to 0", ge=0, lt=1
     )
+    freeze_norm: bool | None = _key(None, "Keep the encoder's batch statistics. Auto: in short runs, and for detection")
     crop: int | None = _key(
-        None, "Side of a training crop, a multiple of 14. Auto: the images' median short side, up to 518", gt=0
+        None, "Side of a training crop, in whole patches. Auto: the images' median short side, up to 518", gt=0
     )
     batch: int = _key(
         8, "Images per step and stream, over all workers. `supervised` takes twice as many labelled ones", gt=0
     )
-    labeled_ratio: int | None = _key(
+    labeled_ratio: float | None = _key(
         None, "Labelled crops for each unlabelled one, in a step with the pool. Auto: 2 in short runs, else 1", gt=0
     )
     group: int = _key(2, "Slots that CutMix and OHEM treat together. A worker holds whole groups", ge=2)
@@ -61,24 +71,40 @@ class Config(BaseModel):
         None, "Length of the run. Auto: `epochs` passes over the pools, and at least `min_steps`", gt=0
     )
     epochs: int = _key(20, "Passes over the pools (or the labelled set, without one) when `steps` is auto", gt=0)
-    min_steps: int = _key(1000, "The shortest run when `steps` is auto", gt=0)
+    min_steps: int | None = _key(None, "The shortest run when `steps` is auto. Auto: 1,000; 400 for detection", gt=0)
     probe: bool | None = _key(None, "Start from a linear classifier on the encoder. Auto: in all but long runs")
     burn_in: int | None = _key(None, "First steps on labels alone. Auto: half of a short run, and at most 500", ge=0)
+    ramp: int | None = _key(None, "Steps after those, over which the pool's weight rises. Auto: 0 but for PseCo", ge=0)
+    unlabeled_weight: float | None = _key(
+        None, "A factor on the pool's losses. Auto: 1; for PseCo 0.5 rising to 2", ge=0
+    )
     balance: float | None = _key(
         None, "The power of the class prior that is taken out of the predictions. Auto: 0.45 falling to 0", ge=0, le=1
     )
     rescale: float | None = _key(
         None, "Images are enlarged or reduced by up to this factor. Auto: 1.5 rising to 2", ge=1, le=MAX_SCALE
     )
+    mirror: bool | None = _key(None, "Mirror training images at random. Auto: except for medical slices in short runs")
+    optimizer: Literal["adamw", "sgd"] = _key("adamw", "`adamw`, or `sgd` with a momentum of 0.9")
     lr: float | None = _key(
-        None, "The encoder's first learning rate, which falls as (1 - t/T)^0.9. Auto: 1.5e-5 falling to 5e-6", gt=0
+        None, "The encoder's highest learning rate. Auto: for transformers 1.5e-5 falling to 5e-6, else 1e-4", gt=0
     )
+    schedule: Literal["poly", "step", "cosine"] = _key(
+        "poly", "`poly` is (1 - t/T)^0.9, `step` a tenth from two thirds on, and `cosine` cos(7πt/16T)"
+    )
+    warmup: float | None = _key(None, "The share of the run over which the rate rises. Auto: by task", ge=0, le=1)
     head_lr_factor: float | None = _key(
-        None, "The head's learning rate as a multiple of `lr`. Auto: 70 falling to 40", gt=0
+        None, "The head's learning rate as a multiple of `lr`. Auto: for transformers 70 falling to 40", gt=0
     )
-    weight_decay: float = _key(0.01, "AdamW's weight decay", ge=0)
+    weight_decay: float = _key(0.01, "The optimiser's weight decay", ge=0)
     ema: float | None = _key(
         None, "The teacher's largest decay. Auto: a memory of 1/20 of the run, up to 0.996", ge=0, lt=1
+    )
+    labels_from: Literal["teacher", "student"] | None = _key(
+        None, "Who labels the pool. Auto: as in the method's paper"
+    )
+    dropout: Literal["encoder", "classifier", "none"] = _key(
+        "encoder", "UniMatch's channel dropout: after the `encoder`, before the `classifier`, or `none`"
     )
     teacher_scale: float | None = _key(
         None, "The teacher sees its crop enlarged by this factor. Auto: 1.5 falling to 1", ge=0.25, le=MAX_SCALE
@@ -93,11 +119,25 @@ class Config(BaseModel):
     ohem: bool = _key(False, "Train on the hard labelled pixels only")
     ohem_threshold: float = _key(0.7, "A pixel is hard when its true class has at most this probability", gt=0, le=1)
     ohem_min_kept: int = _key(200_000, "The fewest pixels that OHEM keeps in a group", gt=0)
+    dice: bool | None = _key(None, "Learn labels by cross-entropy and Dice, and the pool by Dice. Auto: for medical")
+    align: bool = _key(True, "Classification: align the pseudo-labels' class shares with the labelled ones")
+    contrast_weight: float = _key(0.1, "U2PL: the weight of the contrastive loss", ge=0)
+    anchors: int = _key(50, "U2PL: anchors that each image draws", gt=0, le=4096)
+    negatives: int = _key(256, "U2PL: negatives for each anchor", gt=0, le=4096)
+    anchor_pool: Literal["reliable", "surest"] = _key("reliable", "U2PL: all `reliable` pixels, or the `surest` fifth")
+    queue: int | None = _key(None, "U2PL: each class's negatives. Auto: 2,000 rising to 30,000", gt=0, le=200_000)
+    guided_assignment: bool = _key(True, "PseCo: the teacher's predictions choose the positive proposals")
+    voting: bool = _key(True, "PseCo: a pseudo-box weighs by how well its positives agree")
+    multi_scale: bool = _key(True, "PseCo: also learn from the strong view at half its size")
+    rois: int | None = _key(
+        None, "Detection: proposals learnt in an image, of about twice as many. Auto: 128 rising to 512", ge=4, le=4096
+    )
+    true_proposals: bool | None = _key(None, "Detection: true boxes join the proposals. Auto: in all but long runs")
     pool_weights: Numbers | None = _key(None, "How often each pool is drawn, as in `3,1`. Auto: in proportion to size")
     seed: int = _key(0, "Decides the head's first weights and every random draw", ge=0, lt=2**63)
-    inference: Literal["whole", "window"] | None = _key(
+    inference: Literal["whole", "window", "resize"] | None = _key(
         None,
-        "Predict on the `whole` image or by sliding `window`. Auto: whole up to half a megapixel or four crops' area",
+        "Predict masks on the `whole` image, by sliding `window`, or `resize` to the crop. Auto: by size and task",
         _ALL,
     )
     flip: bool = _key(False, "Average with the prediction for the mirrored image", "eval label")
@@ -151,13 +191,9 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.method not in METHODS:
-            raise unknown("method", self.method, METHODS)
-        if self.encoder not in ENCODERS:
-            raise unknown("encoder", self.encoder, ENCODERS)
-        if self.crop and (self.crop % PATCH or self.crop < 2 * PATCH):
-            near = PATCH * max(2, round(self.crop / PATCH))
-            raise UserError(f"crop={self.crop} does not hold whole patches of {PATCH} pixels. Use crop={near}.")
+        for kind, name, choices in (("method", self.method, METHODS), ("head", self.head, HEADS)):
+            if name is not None and name not in choices:
+                raise unknown(kind, name, choices)
         if max(self.scales) > MAX_SCALE:
             raise UserError(f"scales={max(self.scales):g} is too large. A scale is a factor of at most {MAX_SCALE}.")
         if self.batch % self.group:
@@ -165,7 +201,27 @@ class Config(BaseModel):
                 f"batch={self.batch} does not split into groups of {self.group}, inside which CutMix pastes. Use "
                 f"batch={self.group * math.ceil(self.batch / self.group)}; micro_batch=1 is what saves memory."
             )
+        if self.labeled_ratio and self.batch * self.labeled_ratio % self.group:
+            raise UserError(
+                f"labeled_ratio={self.labeled_ratio:g} times batch={self.batch} must be whole groups. Change one."
+            )
         return self
+
+    def architecture(self, known: Architecture | None = None) -> Architecture:
+        """Of the encoder, which must have been named. Refuses a crop that does not suit it."""
+        name = self.encoder or ""
+        try:
+            own = known or find_architecture(name)
+        except ValueError as error:
+            if is_folder(name) or "no such" not in str(error):
+                raise UserError(f"Cannot use the encoder {name}: {error}. Name another.") from error
+            from timm import list_models, list_pretrained
+
+            raise unknown("encoder", name, [*ENCODERS, *list_models(), *list_pretrained()]) from None
+        if self.crop and (self.crop % own.patch or self.crop < max(28, 2 * own.patch)):
+            near = own.patch * max(2, -(-28 // own.patch), round(self.crop / own.patch))
+            raise UserError(f"crop={self.crop} is too small, or not in whole patches of {own.patch}. Use crop={near}.")
+        return own
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any], command: Command) -> Self:
@@ -200,25 +256,49 @@ class Config(BaseModel):
 
     def views(self, card: ModelCard) -> dict[str, Any]:
         """What shapes a model's confidence."""
+        if not KINDS[card.task].has_masks and (self.inference or self.flip or self.scales != [1]):
+            raise UserError(f"inference, flip and scales apply to masks, and this model is for {card.task}. Drop them.")
         return {"inference": self.inference or card.inference, "flip": self.flip, "scales": self.scales}
 
     def for_images(self, count: int) -> Self:
         """Choose what was left to a job that predicts on so many images."""
         return self.model_copy(update={"compile": count >= COMPILE_FROM if self.compile is None else self.compile})
 
-    def fitted(self, data: Data, has_teacher: bool = False) -> "Fitted":
+    def fitted(self, data: Data, has_teacher: bool = False, encoder: Architecture | None = None) -> "Fitted":
         """Choose what was left to the job from the data and the run's length."""
-        asked = self.model_dump(exclude_none=True)
-        config = Fitted.model_validate(choose(asked, data, has_teacher) | asked)
+        asked = dict(zip(("method", "encoder"), TASK_DEFAULTS[data.task], strict=True)) | self.model_dump(
+            exclude_none=True
+        )
+        encoder = self.model_copy(update=asked).architecture(encoder)
+        config = Fitted.model_validate(choose(asked, data, encoder, has_teacher) | asked)
+        if data.task not in METHODS[config.method].tasks:
+            own = ", ".join(name for name, traits in METHODS.items() if data.task in traits.tasks)
+            raise UserError(f"The method {config.method} is not for {data.task}. Choose from: {own}.")
         if config.burn_in >= config.steps and config.method != "supervised":
             raise UserError(f"burn_in={config.burn_in} leaves none of the {config.steps} steps for the pool. Lower it.")
+        if config.method == "augseg" and config.labeled_ratio % 1:
+            raise UserError("augseg pastes from a labelled crop for each unlabelled one. Give a whole labeled_ratio.")
+        if data.task == "detection" and config.crop % 2:
+            raise UserError(f"A detector also sees its crop halved, so crop={config.crop} must be even.")
         return config
 
 
 class Fitted(Config):
     """A Config in which all that depends on the data has been chosen."""
 
+    method: str  # type: ignore
+    encoder: str  # type: ignore
+    head: str  # type: ignore
     steps: int  # type: ignore
+    ramp: int  # type: ignore
+    unlabeled_weight: float  # type: ignore
+    warmup: float  # type: ignore
+    mirror: bool  # type: ignore
+    freeze_norm: bool  # type: ignore
+    labels_from: Literal["teacher", "student"]  # type: ignore
+    dice: bool  # type: ignore
+    queue: int  # type: ignore
+    rois: int  # type: ignore
     crop: int  # type: ignore
     probe: bool  # type: ignore
     burn_in: int  # type: ignore
@@ -227,7 +307,7 @@ class Fitted(Config):
     teacher_scale: float  # type: ignore
     threshold: float  # type: ignore
     frozen_share: float  # type: ignore
-    labeled_ratio: int  # type: ignore
+    labeled_ratio: float  # type: ignore
     lr: float  # type: ignore
     head_lr_factor: float  # type: ignore
     steer: bool  # type: ignore
@@ -241,6 +321,15 @@ class Fitted(Config):
     @property
     def snapshot_steps(self) -> list[int]:
         return [max(1, self.steps * number // self.snapshots) for number in range(1, self.snapshots + 1)]
+
+    @property
+    def proposals(self) -> int:
+        return self.rois * 1000 // 512
+
+    @property
+    def least_slots(self) -> int:
+        """In any stream of any step."""
+        return int(self.batch * min(1, self.labeled_ratio))
 
     def uses_pool(self, step: int) -> bool:
         return self.method != "supervised" and step >= self.burn_in

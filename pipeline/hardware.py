@@ -104,6 +104,18 @@ class Worker:
             dist.all_reduce(tensor)
         return tensor
 
+    def share(self, tensor: Tensor) -> None:
+        """Give every worker rank 0's values."""
+        if self.count > 1:
+            dist.broadcast(own := tensor.contiguous(), 0)
+            tensor.copy_(own)
+
+    def joined(self, rows: Tensor, own: range, count: int) -> Tensor:
+        """All workers' rows in order, where this one has the rows `own` of `count`."""
+        every = rows.new_zeros(count, *rows.shape[1:])
+        every[own.start : own.stop] = rows
+        return self.total(every)
+
     def gather(self, value: T) -> list[T]:
         """Every worker's value, in rank order."""
         values = [value] * self.count

@@ -8,14 +8,16 @@ import numpy as np
 
 from ..storage.ahead import held_back, in_background, map_ahead
 from ..storage.errors import BadImageError
-from ..storage.images import decode_pixels
 from ..storage.index import Sample
+from ..storage.pictures import pixels_of
 from ..storage.statistics import Statistics, named
-from .tasks import Predictor, Task
+from .predictor import Predictor
+from .tasks import Task
 
 R = TypeVar("R")
 WAITING_BYTES = 192 << 20  # the most that images hold while they wait for others of their size
 CHUNK_BYTES = 64 << 10
+CHUNK_IMAGES = 64
 CHUNK_PIXELS = 1 << 18
 Decoded = tuple[Sample, np.ndarray]
 
@@ -26,8 +28,11 @@ def predict_all(
     """Each sample with `finish(prediction, sample)`, or with the reason why it is no image, in no set order."""
     bad: list[tuple[Sample, BadImageError]] = []
 
+    def decoded(chunk: list[Sample]) -> list[tuple[Sample, np.ndarray | BadImageError]]:
+        return [_decode(sample, predictor) for sample in chunk]
+
     def images() -> Iterator[Decoded]:
-        for chunk in map_ahead(lambda some: list(map(_decode, some)), in_background(_chunks(samples)), threads):
+        for chunk in map_ahead(decoded, in_background(_chunks(samples)), threads):
             for sample, image in chunk:
                 if isinstance(image, BadImageError):
                     bad.append((sample, image))
@@ -43,7 +48,7 @@ def predict_all(
             yield from (outcomes[start : start + each] for start in range(0, len(outcomes), each))
 
     def finished(outcomes: list[tuple[Sample, Any]]) -> list[tuple[Sample, R]]:
-        return [(sample, finish(prediction, sample)) for sample, prediction in outcomes]
+        return [(s, finish(predictor.restore(own, s.row.width, s.row.height), s)) for s, own in outcomes]
 
     for results in map_ahead(finished, predicted(), threads):
         yield from results
@@ -55,18 +60,20 @@ def _chunks(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
     chunk, size = [], 0
     for sample in samples:
         chunk.append(sample)
-        if (size := size + len(sample.parts["image"])) >= CHUNK_BYTES:
+        if (size := size + len(sample.parts["image"])) >= CHUNK_BYTES or len(chunk) == CHUNK_IMAGES:
             yield chunk
             chunk, size = [], 0
     yield chunk
 
 
-def _decode(sample: Sample) -> tuple[Sample, np.ndarray | BadImageError]:
+def _decode(sample: Sample, predictor: Predictor) -> tuple[Sample, np.ndarray | BadImageError]:
     try:
-        image = decode_pixels(sample.parts["image"])
+        image = pixels_of(sample.parts)
     except BadImageError as error:
         return sample, error
-    return sample._replace(row=sample.row._replace(width=image.shape[1], height=image.shape[0])), image
+    return sample._replace(row=sample.row._replace(width=image.shape[1], height=image.shape[0])), predictor.prepare(
+        image
+    )
 
 
 def _by_size(decoded: Iterable[Decoded], predictor: Predictor) -> Iterator[list[Decoded]]:
@@ -89,14 +96,20 @@ def _by_size(decoded: Iterable[Decoded], predictor: Predictor) -> Iterator[list[
 class Tally:
     """The outcome of evaluating some images. Those of different workers add up."""
 
-    total: Any = 0
+    total: Any = None
     images: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
     statistics: list[Statistics] = field(default_factory=list)  # of each image, where they were asked for
 
-    def __add__(self, other: "Tally") -> "Tally":
-        skipped, statistics = self.skipped | other.skipped, self.statistics + other.statistics
-        return Tally(self.total + other.total, self.images + other.images, skipped, statistics)
+    def __iadd__(self, other: "Tally") -> "Tally":
+        if self.total is None:
+            self.total = other.total
+        elif other.total is not None:
+            self.total += other.total
+        self.images += other.images
+        self.skipped |= other.skipped
+        self.statistics += other.statistics
+        return self
 
 
 def evaluate(
@@ -105,17 +118,15 @@ def evaluate(
     samples: Iterator[Sample],
     classes: list[str],
     threads: int,
-    describes: bool = False,
+    describes: str | None = None,
 ) -> Tally:
-    def finish(prediction: Any, sample: Sample) -> tuple[Any, Statistics]:
-        statistics = task.statistics(prediction, sample.parts["mask"], classes) if describes else {}
-        return task.tally(prediction, sample, classes), named(statistics, sample.row.key, sample.row.name)
+    """With `describes`, the part that holds the truth, each image's statistics are kept too."""
+
+    def finish(prediction: Any, sample: Sample) -> Tally:
+        own = [named(task.statistics(prediction, sample.parts[describes], classes), sample.row)] if describes else []
+        return Tally(task.tally(prediction, sample, classes), 1, {}, own)
 
     tally = Tally()
     for sample, outcome in predict_all(predictor, samples, finish, threads):
-        if isinstance(outcome, BadImageError):
-            tally.skipped[sample.row.name] = str(outcome)
-        else:
-            tally.total, tally.images = tally.total + outcome[0], tally.images + 1
-            tally.statistics += [outcome[1]] if describes else []
+        tally += Tally(skipped={sample.row.name: str(outcome)}) if isinstance(outcome, BadImageError) else outcome
     return tally

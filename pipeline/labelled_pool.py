@@ -12,8 +12,9 @@ from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location
 from ..storage.references import Reference
 from ..storage.statistics import image_numbers, matrix
+from ..storage.tasks import KINDS, Kind
 from . import similarity
-from .trust import Judged
+from .trust import Judged, volume_numbers
 
 SAMPLED_SHARDS = 64
 Reader = Callable[[pa.Table], np.ndarray]
@@ -43,7 +44,7 @@ class LabelledPool:
         """With the labels of a labelled set as its yardstick, in place of the run's."""
         ours, theirs, place = self.finished.job, val.finished.job, val.finished.root
         if "truth" not in theirs.parts or not val.finished.images:
-            raise UserError(f"{place} has no true masks. Make it with `labelmill label MODEL VALIDATION_SET {place}`.")
+            raise UserError(f"{place} has no true labels. Make it with `labelmill label MODEL VALIDATION_SET {place}`.")
         if (theirs.model_digest, theirs.views) != (ours.model_digest, ours.views):
             raise UserError(f"{place} came from another model, or other inference, flip or scales. Use the same.")
         shards = list(val.finished.tables(("images", None), ("truth", None), ("embeddings", None)))
@@ -53,6 +54,15 @@ class LabelledPool:
         return replace(
             self, reference=Reference(ours.views, (self.reference.tables if self.reference else {}) | tables)
         )
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.finished.job.task]
+
+    @cached_property
+    def volumes(self) -> np.ndarray:
+        """For each slice, the number of its volume."""
+        return volume_numbers(pa.concat_tables(table for (table,) in self.finished.tables(("images", ["name"]))))
 
     def __len__(self) -> int:
         return self.finished.images
@@ -99,9 +109,10 @@ class LabelledPool:
         known = [self.known(table, signatures_in) for table in ("embeddings", "labeled_embeddings")]
         return similarity.duplicate_distance(self.sample(2000, signatures_in), *(x for x in known if x is not None))
 
+    @cached_property
     def class_rows(self) -> tuple[np.ndarray, ...]:
-        """For each image and class in it: the image's row, the class, its pixels, and their mean confidence."""
-        columns, pieces, start = ["class_id", "pixels", "confidence"], [], 0
+        """For each image and class in it: the image's row, the class, its count, and their mean confidence."""
+        columns, pieces, start = ["class_id", "count", "confidence"], [], 0
         for images, classes in self.finished.tables(("images", ["key"]), ("classes", ["key", *columns])):
             pieces.append([start + image_numbers(classes, images), *(classes[c].to_numpy().copy() for c in columns)])
             start += len(images)
@@ -110,7 +121,7 @@ class LabelledPool:
     def disagreement(self) -> np.ndarray:
         if "truth" not in self.finished.job.parts:
             raise UserError(
-                f"{self.finished.root} has no true masks to find errors in. Run `labelmill label` on a labelled set."
+                f"{self.finished.root} has no true labels to find errors in. Run `labelmill label` on a labelled set."
             )
         shards = self.finished.tables(("images", ["key", "confidence"]), ("truth", None))
         return np.concatenate([Judged.of(*tables).disagreement() for tables in shards])

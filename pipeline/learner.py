@@ -1,20 +1,26 @@
 """A student, its EMA teacher and their optimiser: one training step, with no wait for the device."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..models.encoder import batch_norms
 from .config import Fitted
-from .hardware import Precision, Worker
+from .hardware import GPU_MICRO_BATCH, Precision, Worker
 from .loader import Batch
 from .loss_scale import LossScale
 from .methods import load_method
 from .methods.method import Step, Term
+from .optimizers import lr_factor, make_optimizer
+from .sampling import Purpose, slot_rng
 
 
 def ema_decay(step: int, cap: float) -> float:
@@ -22,14 +28,11 @@ def ema_decay(step: int, cap: float) -> float:
     return min(1 - 1 / (step + 1), cap)
 
 
-def lr_factor(step: int, steps: int) -> float:
-    return (1 - step / steps) ** 0.9
-
-
 class Learner:
     def __init__(
         self,
         network: Any,
+        terms: ModuleType,
         config: Fitted,
         worker: Worker,
         precision: Precision,
@@ -37,37 +40,45 @@ class Learner:
         log_prior: Tensor,
         frozen_teacher: nn.Module | None = None,
     ) -> None:
-        """`network` has an `encoder` and a `head`. Every worker starts from rank 0's weights.
+        """Every worker starts from rank 0's weights.
 
         A frozen teacher gives the pseudo-labels. The EMA is kept all the same, because it often scores best.
         """
-        self.config, self.worker = config, worker
+        self.config, self.worker, self._terms = config, worker, terms
         self._log_prior, self._frozen_teacher = log_prior, frozen_teacher
         self._memory: dict[str, Tensor] = {}
         self.by_class: Tensor | None = None  # the latest step's
         self.precision: Precision = precision
         self._compiled, self._scale = compiled, LossScale(worker.device, precision == "fp16")
-        self.student: Any = network.to(worker.device, memory_format=torch.channels_last)
-        self.student.encoder.freeze(1 if config.freeze_encoder else config.frozen_share)
-        self.student.encoder.recomputes = config.recompute
+        self.student: Any = _placed(network, config, worker)
         self._trained = {name: p for name, p in self.student.named_parameters() if p.requires_grad}
-        self._student_flat = _flatten(list(self._trained.values()))
-        self._parallel: nn.Module = self.student
+        learning = {id(x) for norm in batch_norms(self.student) if norm.training for x in norm.buffers()}
+        self._statistics = {
+            n: x for n, x in self.student.named_buffers() if id(x) in learning and x.is_floating_point()
+        }
+        self._student_flat = _flatten([*self._trained.values(), *self._statistics.values()])
+        self._statistics_flat = self._student_flat[sum(map(_aligned, self._trained.values())) :]
+        self._pass: nn.Module = _Pass(self.student)
         if worker.count > 1:
-            self._parallel = DistributedDataParallel(
-                self.student, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            options = {"broadcast_buffers": False, "gradient_as_bucket_view": True, "find_unused_parameters": True}
+            self._pass = DistributedDataParallel(self._pass, **options)  # type: ignore
 
-        frozen = {id(p): p for p in self.student.parameters() if not p.requires_grad}  # shared, not copied
-        self.teacher: Any = copy.deepcopy(self.student, frozen).requires_grad_(False).eval()
-        self._teacher_flat = _flatten([self.teacher.get_parameter(name) for name in self._trained])
-        if compiled:
-            for block in (*self.student.encoder.vit.blocks, *self.teacher.encoder.vit.blocks):
-                block.compile(dynamic=False)
+        averaged = self._trained | self._statistics
+        shared = {id(x): x for name, x in self.student.state_dict(keep_vars=True).items() if name not in averaged}
+        self.teacher: Any = copy.deepcopy(self.student, shared).requires_grad_(False).eval()
+        self._averages = {name: x for name, x in self.teacher.state_dict(keep_vars=True).items() if name in averaged}
+        self._teacher_flat = _flatten([self._averages[name] for name in averaged])
+        for block in (*self.student.encoder.blocks, *self.teacher.encoder.blocks) if compiled else ():
+            block.compile(dynamic=False)
 
-        rates = {self.student.encoder: config.lr, self.student.head: config.lr * config.head_lr_factor}
-        groups = [{"params": [p for p in m.parameters() if p.requires_grad], "peak": lr} for m, lr in rates.items()]
-        self.optimizer: Any = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+        groups = [
+            {
+                "params": [p for name, p in self._trained.items() if name.startswith("encoder.") == is_encoder],
+                "peak": lr,
+            }
+            for is_encoder, lr in ((True, config.lr), (False, config.lr * config.head_lr_factor))
+        ]
+        self.optimizer = make_optimizer(groups, config)
 
     @property
     def models(self) -> dict[str, nn.Module]:
@@ -75,22 +86,33 @@ class Learner:
 
     def step(self, number: int, batch: Batch) -> dict[str, Tensor]:
         """Train on one batch. Returns each metric's numerator and denominator, still on the device."""
-        config = self.config
-        teacher = self._frozen_teacher or self.teacher
-        step = Step(config, batch, teacher, self.worker, self._log_prior, number, self._compiled, self._memory)
-        with self.worker.autocast(self.precision):
+        config, worker, statistics = self.config, self.worker, self._statistics_flat.clone()
+        teacher = self._frozen_teacher or self.models[config.labels_from]
+        step = Step(config, batch, teacher, worker, self._log_prior, number, self._terms, self.teacher)
+        step.compiled, step.memory = self._compiled, self._memory
+        if teacher is self.student:
+            teacher.eval()
+        with worker.autocast(self.precision):
             terms = load_method(config.method if config.uses_pool(number) else "supervised")(step)
-        self._backward(step, terms)
+        if teacher is self.student:
+            teacher.train()
+        with torch.random.fork_rng([worker.device] * worker.is_gpu):  # for the network's own dropout
+            torch.manual_seed(slot_rng(config.seed, Purpose.NETWORK, number, worker.rank).integers(1 << 62))
+            self._backward(step, terms)
         self.by_class = step.by_class
 
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained.values()]) / self._scale.factor
+        gradients = [p.grad for p in self._trained.values() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients) / self._scale.factor
         is_finite = norm.isfinite()
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_factor(number, config.steps)
+            group["lr"] = group["peak"] * lr_factor(number, config.steps, config.schedule, config.warmup)
         self.optimizer.found_inf = (~is_finite).float()  # the fused kernel then changes nothing
         self.optimizer.grad_scale = self._scale.factor if self.precision == "fp16" else None
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self._statistics:
+            mean = worker.total(self._statistics_flat) / worker.count
+            self._statistics_flat.copy_(torch.where(is_finite, mean, statistics))
         self._teacher_flat.lerp_(self._student_flat, is_finite * (1 - ema_decay(number, config.ema)))
 
         overflowed = self._scale.update(is_finite)  # which is routine in fp16, and is logged as a norm of zero
@@ -99,36 +121,39 @@ class Learner:
 
     def _backward(self, step: Step, terms: Sequence[Term]) -> None:
         """Accumulate the gradient of the global loss, one micro-batch at a time, and reduce it once."""
-        workers = self.worker.count
-        divisors = self.worker.total(torch.stack([term.divisor for term in terms])).clamp(min=1)
-        passes = [
-            (number, slice(start, start + size))
-            for number, term in enumerate(terms)
-            for size in [max(1, step.micro_batch // term.together) * term.together]
-            for start in range(0, term.rows, size)
-        ]
-        means = torch.zeros(len(terms), device=self.worker.device)
+        losses = [loss for term in terms for loss in term.losses]
+        # Over the number of workers, because DDP and the log both average over them.
+        divisors = self.worker.total(torch.stack([loss.divisor.double() for loss in losses])).clamp(min=1)
+        divisors = (divisors / self.worker.count).float().split([len(term.losses) for term in terms])
+        passes = [(n, rows) for n, term in enumerate(terms) for rows in self._passes(term, step.micro_batch)]
+        means, one = {}, divisors[0].new_ones(())
         for number, rows in passes:
-            holds_back = isinstance(self._parallel, DistributedDataParallel) and (number, rows) != passes[-1]
-            with self._parallel.no_sync() if holds_back else nullcontext():  # type: ignore
+            holds_back = isinstance(self._pass, DistributedDataParallel) and (number, rows) != passes[-1]
+            with self._pass.no_sync() if holds_back else nullcontext():  # type: ignore
                 with self.worker.autocast(self.precision):
-                    # Times the number of workers, because DDP and the log both average over them.
-                    mean = terms[number].total(self._parallel, rows) * workers / divisors[number]
-                (terms[number].weight * self._scale.factor * mean).backward()
-            means[number] += mean.detach()
-        one = means.new_ones(())
-        step.record("loss", torch.stack([t.weight * mean for t, mean in zip(terms, means, strict=True)]).sum(), one)
-        for term, mean in zip(terms, means, strict=True):
-            step.record(f"loss_{term.name}", mean, one)
+                    own = list(
+                        zip(terms[number].losses, self._pass(terms[number].total, rows) / divisors[number], strict=True)
+                    )
+                weighted = torch.stack([loss.weight * mean for loss, mean in own]).sum()
+                (self._scale.factor * weighted).backward()
+            for name, mean in (("loss", weighted), *((f"loss_{loss.name}", mean) for loss, mean in own)):
+                means[name] = means.get(name, 0) + mean.detach()
+        for name, mean in means.items():
+            step.record(name, mean, one)
+
+    def _passes(self, term: Term, micro_batch: int) -> list[slice]:
+        if not self._statistics:
+            size = max(1, micro_batch // term.together) * term.together
+            return [slice(start, start + size) for start in range(0, term.rows, size)]
+        # Batch statistics need several images. Where they are synchronised, all workers must make as many passes.
+        config, workers = self.config, self.worker.count
+        wanted = -(-config.batch // (workers * (config.micro_batch or GPU_MICRO_BATCH)))
+        count, groups = min(wanted, config.least_slots // config.group // workers), term.rows // config.group
+        return [slice(*ends) for ends in pairwise(groups * n // count * config.group for n in range(count + 1))]
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {f"student.{name}": tensor for name, tensor in self.student.state_dict().items()}
-        tensors["loss_scale"] = self._scale.state
-        tensors |= {f"memory.{name}": tensor for name, tensor in self._memory.items()}
-        for name, parameter in self._trained.items():
-            tensors[f"teacher.{name}"] = self.teacher.get_parameter(name)
-            tensors |= {f"{slot}.{name}": tensor for slot, tensor in self.optimizer.state[parameter].items()}
-        return tensors
+        tensors = {f"memory.{name}": tensor for name, tensor in self._memory.items()}
+        return tensors | {"loss_scale": self._scale.state} | self._in_place()
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
@@ -136,20 +161,48 @@ class Learner:
             self._scale.state.copy_(tensors["loss_scale"])
         remembered = (name for name in tensors if name.startswith("memory."))
         self._memory = {name.partition(".")[2]: tensors[name].to(self.worker.device, copy=True) for name in remembered}
-        self.student.load_state_dict({name: tensors[f"student.{name}"] for name in self.student.state_dict()})
+        for name, tensor in self._in_place().items():
+            tensor.copy_(tensors[name])
+
+    def _in_place(self) -> dict[str, Tensor]:
+        tensors = {f"student.{name}": tensor for name, tensor in self.student.state_dict().items()}
+        tensors |= {f"teacher.{name}": tensor for name, tensor in self._averages.items()}
         for name, parameter in self._trained.items():
-            self.teacher.get_parameter(name).copy_(tensors[f"teacher.{name}"])
-            # The fused kernel walks raw memory, so each moment must be laid out as its parameter is.
-            moments = {m: torch.empty_like(parameter).copy_(tensors[f"{m}.{name}"]) for m in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[parameter] = moments | {
-                "step": tensors[f"step.{name}"].to(parameter.device, copy=True)
-            }
+            tensors |= {f"{slot}.{name}": tensor for slot, tensor in self.optimizer.state[parameter].items()}
+        return tensors
 
 
-def _flatten(parameters: Sequence[Tensor]) -> Tensor:
-    """Move the parameters into one buffer, so that the EMA is one kernel. Each keeps its memory layout."""
-    sizes = [-(-p.numel() // 64) * 64 for p in parameters]  # kernels are faster on aligned addresses
-    flat = parameters[0].new_zeros(sum(sizes))
-    for parameter, piece in zip(parameters, flat.split(sizes), strict=True):
-        parameter.data = piece.as_strided(parameter.shape, parameter.stride()).copy_(parameter.data)
+class _Pass(nn.Module):
+    """What DDP wraps, so that a term may use any part of the student."""
+
+    def __init__(self, student: nn.Module) -> None:
+        super().__init__()
+        self.student = student
+
+    def forward(self, total: Callable[[Any, slice], Tensor], rows: slice) -> Tensor:
+        return total(self.student, rows).reshape(-1)
+
+
+def _placed(network: Any, config: Fitted, worker: Worker) -> nn.Module:
+    network.encoder.freeze(1 if config.freeze_encoder else config.frozen_share)
+    network.encoder.recomputes, network.encoder.freezes_norms = config.recompute, config.freeze_norm
+    if worker.is_gpu and worker.count > 1:
+        network = convert_sync_batchnorm(network)
+    network.to(worker.device, memory_format=torch.channels_last)
+    for buffer in network.buffers():
+        worker.share(buffer)
+    return network.train()
+
+
+def _aligned(tensor: Tensor) -> int:
+    """Kernels are faster on aligned addresses."""
+    return -(-tensor.numel() // 64) * 64
+
+
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """Move the tensors into one buffer, so that the EMA is one kernel. Each keeps its memory layout."""
+    sizes = list(map(_aligned, tensors))
+    flat = tensors[0].new_zeros(sum(sizes))
+    for tensor, piece in zip(tensors, flat.split(sizes), strict=True):
+        tensor.data = piece.as_strided(tensor.shape, tensor.stride()).copy_(tensor.data)
     return flat

@@ -25,7 +25,7 @@ SAMPLES_AHEAD = 64
 STAND_IN_TRIES = 100
 
 Reference = tuple[int, int, int]  # a sample's stream, data set and row
-WeakView = Callable[[Sample, int, np.random.Generator, float], dict[str, np.ndarray]]
+WeakView = Callable[[Sample, int, np.random.Generator, float, bool], dict[str, np.ndarray]]
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Batch:
     labeled: dict[str, Tensor]
     unlabeled: dict[str, Tensor] = field(default_factory=dict)
     rngs: list[np.random.Generator] = field(default_factory=list)  # the method's, one for each unlabelled slot
+    labeled_rngs: list[np.random.Generator] = field(default_factory=list)
+    slots: list[tuple[range, int]] = field(default_factory=list)  # for each stream: this worker's, and how many in all
     samples: list[Reference] = field(default_factory=list)
     bad: dict[str, str] = field(default_factory=dict)  # corrupt samples that were replaced, with reasons
 
@@ -52,7 +54,9 @@ class Feed:
         self.datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
         is_labeled = purpose == Purpose.LABELED
         parts = [part for part in datasets[0].manifest.parts if all(part in d.manifest.parts for d in datasets)]
-        parts = parts[:2] if is_labeled else parts[:3] if config.method == "self-training" else parts[:1]
+        kind, is_stored = datasets[0].manifest.kind, config.method == "self-training" and not is_labeled
+        wanted = {*kind.inputs, *[kind.target] * (is_labeled or is_stored), *["confidence"] * is_stored}
+        parts = [part for part in parts if part in wanted]
         self._spans = [SpanIndex(dataset, parts) for dataset in datasets]
         weights = None if is_labeled else config.pool_weights
         self.stream = Stream([len(dataset) for dataset in datasets], weights, (config.seed, int(purpose)))
@@ -64,16 +68,14 @@ class Feed:
         self.is_local = all(file.is_local for file in files)
 
     def draw(self, step: int, slot: int, position: int) -> Drawn:
-        rng = slot_rng(self._config.seed, self._purpose, step, slot)
+        config = self._config
+        rng = slot_rng(config.seed, self._purpose, step, slot)
         source, row = self.stream[position]
         dataset, bad = self.datasets[source], {}
         for _ in range(STAND_IN_TRIES):
             try:
-                return Drawn(
-                    (int(self._purpose), source, row),
-                    self._view(self._sample(source, row), self._config.crop, rng, self._config.rescale),
-                    bad,
-                )
+                view = self._view(self._sample(source, row), config.crop, rng, config.rescale, config.mirror)
+                return Drawn((int(self._purpose), source, row), view, bad)
             except (BadImageError, DamagedError) as error:
                 reason = bad[f"{dataset.name_of(row)} in {dataset.location}"] = str(error)
                 row = int(rng.integers(len(dataset)))
@@ -97,11 +99,16 @@ class Loader:
         stream, source, row = sample
         return self._feeds[stream].datasets[source].name_of(row)
 
+    def images(self, purpose: Purpose) -> int:
+        return sum(map(len, self._feeds[purpose].datasets))
+
     def draws(self, steps: int) -> tuple[int, int]:
         """How many labelled and unlabelled samples the first `steps` steps take, over all workers."""
         config = self._config
         with_pool = 0 if config.method == "supervised" else max(0, steps - config.burn_in)
-        return config.batch * (2 * (steps - with_pool) + config.labeled_ratio * with_pool), config.batch * with_pool
+        each = round(config.batch * config.labeled_ratio)
+        alone = 2 * config.batch if config.labeled_ratio >= 1 else each
+        return alone * (steps - with_pool) + each * with_pool, config.batch * with_pool
 
     def distinct(self, steps: int) -> tuple[int, int]:
         """How many different labelled and unlabelled images those are."""
@@ -123,11 +130,17 @@ class Loader:
             submitted = (self._submit(step, threads) for step in range(start, self._config.steps))
             for step, futures in enumerate(held_back(submitted, steps_ahead), start):
                 labeled, unlabeled = ([future.result() for future in stream] for stream in futures)
-                slots = self._slots(self._config.batch) if unlabeled else []
+                slots = self._slots(step)
+                rngs = (
+                    [slot_rng(self._config.seed, purpose, step, slot) for slot in own]
+                    for purpose, (own, _) in ((Purpose.METHOD, slots[1]), (Purpose.LABELED_METHOD, slots[0]))
+                )
                 yield Batch(
                     self._stack(labeled),
                     self._stack(unlabeled),
-                    [slot_rng(self._config.seed, Purpose.METHOD, step, slot) for slot in slots],
+                    next(rngs),
+                    next(rngs),
+                    slots,
                     [drawn.sample for drawn in labeled + unlabeled],
                     {name: reason for drawn in labeled + unlabeled for name, reason in drawn.bad.items()},
                 )
@@ -136,15 +149,27 @@ class Loader:
 
     def _submit(self, step: int, threads: ThreadPoolExecutor) -> list[list[Future[Drawn]]]:
         return [
-            [threads.submit(self._feeds[n].draw, step, slot, first + slot) for slot in self._slots(after - first)]
-            for n, (first, after) in enumerate(zip(self.draws(step), self.draws(step + 1), strict=True))
+            [threads.submit(self._feeds[n].draw, step, slot, first + slot) for slot in own]
+            for n, (first, (own, _)) in enumerate(zip(self.draws(step), self._slots(step), strict=True))
         ]
 
-    def _slots(self, count: int) -> range:
-        return worker_slots(count, self._config.group, self._worker.rank, self._worker.count)
+    def _slots(self, step: int) -> list[tuple[range, int]]:
+        """Where it can, a worker holds the labelled slots that go with its unlabelled ones."""
+        counts = [after - first for first, after in zip(self.draws(step), self.draws(step + 1), strict=True)]
+        own = [worker_slots(count, self._config.group, self._worker.rank, self._worker.count) for count in counts]
+        if counts[1] and not counts[0] % counts[1]:
+            own[0] = range(*(end * counts[0] // counts[1] for end in (own[1].start, own[1].stop)))
+        return list(zip(own, counts, strict=True))
 
     def _stack(self, samples: list[Drawn]) -> dict[str, Tensor]:
         return {
-            key: self._worker.upload([drawn.view[key] for drawn in samples])
+            key: self._worker.upload(_evened([drawn.view[key] for drawn in samples]))
             for key in (samples[0].view if samples else ())
         }
+
+
+def _evened(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Lists of boxes are padded with rows of zeros."""
+    if len({array.shape for array in arrays}) == 1:
+        return arrays
+    return [np.pad(array, ((0, max(map(len, arrays)) - len(array)), (0, 0))) for array in arrays]

@@ -6,10 +6,11 @@ from contextlib import closing, nullcontext
 
 import torch
 
+from ..models.weights import ModelCard
 from ..storage.errors import check_bad_share
 from ..storage.references import Reference
 from ..storage.runs import RunState, Score
-from . import checkpoints
+from . import checkpoints, probe
 from .class_shares import ClassShares
 from .config import COMPILE_FROM
 from .hardware import Worker, reuse_freed_memory
@@ -17,11 +18,12 @@ from .learner import Learner
 from .loader import Loader
 from .methods import METHODS
 from .metrics import MetricLog
+from .model_files import ModelFile, has_classes
 from .monitor import Monitor
 from .plan import Event, Plan
 from .tasks import TASKS
 from .validation import Validator
-from .workers import load_network, placed
+from .workers import load_network, load_tensors, placed
 
 LEAST_PRIOR = 1e-5  # stands in for the share of a class without labels
 
@@ -40,7 +42,7 @@ class Training:
             self._state.step = checkpoints.restore(plan.run, self._state, self._learner)
         self._validator = Validator(plan, worker, self._learner.precision)
         self._shares = ClassShares(plan, self._warn)
-        columns, name_of = METHODS[plan.config.method], self._loader.name_of
+        columns, name_of = METHODS[plan.config.method].metrics, self._loader.name_of
         self._monitor = Monitor(plan.config, worker, columns, self._warn, name_of, len(plan.pools), self._shares.add)
         self._monitor.bad |= self._state.skipped
         self._log = MetricLog(plan.run, self._state.step) if worker.rank == 0 else None
@@ -106,11 +108,13 @@ class Training:
             if worker.rank == 0 and not state.checkpoints:
                 with plan.pretrained.reading() if plan.pretrained else nullcontext() as path:
                     network.encoder.initialise(path)
-                if config.probe:
+                knows_classes = plan.init is not None and _start_from(network, plan.init, plan.card)
+                if config.probe and self._task.probe and not knows_classes:
                     self._tell(Event("probe", None))
-                    network.to(worker.device, memory_format=torch.channels_last)
-                    self._task.warm_start(network, teacher, self._loader, log_prior, config, worker, self._warn)
-        return Learner(network, config, worker, precision, compiled, log_prior, teacher)
+                    network.to(worker.device, memory_format=torch.channels_last).eval()
+                    arguments = (teacher, self._loader, log_prior, config, worker, self._warn)
+                    probe.warm_start(network, self._task.probe, *arguments)
+        return Learner(network, self._task.terms, config, worker, precision, compiled, log_prior, teacher)
 
     def _read_metrics(self) -> bool:
         """Returns whether the run has been asked to stop."""
@@ -126,15 +130,19 @@ class Training:
         """Score both models. Returns a reference if one of them is the best so far."""
         val, state, models = self._plan.val, self._state, self._learner.models
         assert val is not None
+        key, title = val.manifest.kind.score
         tallies, state.latest = {role: self._validator.score(model) for role, model in models.items()}, []
         for role, tally in tallies.items():
             self._monitor.bad |= {f"{name} in {val.location}": reason for name, reason in tally.skipped.items()}
             scores = self._task.scores(tally.total, self._plan.card.classes)
-            state.latest.append(Score(step=state.step, role=role, score=scores[self._task.main_score]))
+            figures = {name: value for name, value in scores.items() if isinstance(value, float)}
+            state.latest.append(Score(step=state.step, role=role, score=scores[key], scores=figures))
             if self._log:
                 self._log.add_val(state.step, role, {"images": tally.images} | scores)
         state.latest.sort(key=lambda score: -score.score)
-        self._tell(Event("val", {"step": state.step, "scores": {s.role: s.score for s in state.latest}}))
+        self._tell(
+            Event("val", {"step": state.step, "title": title, "scores": {s.role: s.score for s in state.latest}})
+        )
         if state.best is not None and state.latest[0].score <= state.best.score:
             return None
         state.best = state.latest[0]
@@ -161,3 +169,16 @@ class Training:
 
     def _warn(self, message: str) -> None:
         self._tell(Event("warning", message))
+
+
+def _start_from(network: torch.nn.Module, model: ModelFile, card: ModelCard) -> bool:
+    """Take all of a model's tensors that fit. Returns whether those include its classifier."""
+    knows_classes, own = has_classes(model.card, card.classes), network.state_dict()
+    of_classes = () if knows_classes else ("probe.", "head.classify.", "head.offsets.")
+    fitting = {
+        name: tensor
+        for name, tensor in load_tensors(model).items()
+        if name in own and own[name].shape == tensor.shape and not name.startswith(of_classes)
+    }
+    network.load_state_dict(fitting, strict=False)
+    return knows_classes and "head.classify.weight" in fitting and model.card.head == card.head

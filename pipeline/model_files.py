@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..models.weights import ModelCard, WeightsError, read_card
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.references import Reference
@@ -30,7 +30,9 @@ class ModelFile:
             with file.reading() as path:
                 return ModelFile(file, read_card(path), file_digest(Location(str(path))))
         except WeightsError as error:
-            raise UserError(f"{file} {error}. Give a run, or its {BEST} or {LAST}.") from error
+            raise UserError(
+                f"{file} {error}. Give a run, its {BEST} or {LAST}, or a UniMatch V2 checkpoint."
+            ) from error
 
     @property
     def reference(self) -> Reference | None:
@@ -44,10 +46,16 @@ def classes_match(theirs: list[str], classes: list[str]) -> bool:
     return theirs == classes or (is_unnamed and len(theirs) <= len(classes))
 
 
-def require_truth(dataset: Dataset, classes: list[str], owner: str) -> None:
-    """Refuse a data set that cannot score a model of these classes."""
+def has_classes(owner: ModelCard | Manifest, classes: list[str]) -> bool:
+    return len(owner.classes) == len(classes) and classes_match(owner.classes, classes)
+
+
+def require_truth(dataset: Dataset, task: str, classes: list[str], owner: str) -> None:
+    """Refuse a data set that cannot score a model of this task and these classes."""
     if not dataset.is_labeled:
-        raise UserError(f"{dataset.location} has no masks to score against. Pack it again with --masks or --list.")
+        raise UserError(f"{dataset.location} has no labels to score against. Pack it again with them.")
+    if dataset.manifest.task != task:
+        raise UserError(f"{dataset.location} is for {dataset.manifest.task}, and {owner} for {task}. Use one task.")
     theirs = dataset.manifest.classes
     if not classes_match(theirs, classes):
         raise UserError(

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..storage.errors import UserError, listed
 from .config import Fitted
 from .hardware import Worker
-from .learner import lr_factor
 from .loader import Batch, Reference
+from .optimizers import lr_factor
 
 MAX_NON_FINITE = 5  # steps in a row
 ZERO_KEPT_STEPS = 100
@@ -62,11 +62,11 @@ class Monitor:
         """One row for each step since the last read. This is the only place where training waits for the device."""
         sums = self._worker.total(torch.stack(self._ratios)).tolist()
         values = (numerator / max(denominator, 1) for numerator, denominator in sums)
-        rows = []
+        rows, config = [], self._config
         for entries in zip(*self._worker.gather(self._entries), strict=True):
             step = entries[0].step
             row = {"step": step} | dict.fromkeys(self._columns) | {name: next(values) for name in entries[0].metrics}
-            row["lr"] = self._config.lr * lr_factor(step - 1, self._config.steps)
+            row["lr"] = config.lr * lr_factor(step - 1, config.steps, config.schedule, config.warmup)
             row["seconds"], row["data_seconds"] = entries[0].seconds, max(entry.waited for entry in entries)
             self._check(row, entries)
             rows.append(row)
@@ -101,6 +101,6 @@ class Monitor:
         if self._zero_kept == min(ZERO_KEPT_STEPS, max(5, self._config.steps // 4)):
             self._warn(
                 f"The pool has taught nothing for {self._zero_kept} steps: the teacher's mean confidence is "
-                f"{row['confidence']:.2f}, and no pixel reaches threshold={self._config.threshold}. That is usual "
+                f"{row['confidence']:.2f}, and no label reaches threshold={self._config.threshold}. That is usual "
                 "early on. If it lasts, train for longer, raise burn_in, or lower threshold."
             )

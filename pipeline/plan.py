@@ -15,18 +15,14 @@ class Plan:
     """All that a worker needs to know."""
 
     config: Fitted
+    card: ModelCard
     run: Location
     labeled: Dataset
     pools: list[Dataset]
     val: Dataset | None
     teacher: ModelFile | None = None  # a frozen one, in place of the EMA
+    init: ModelFile | None = None  # the weights to start from
     pretrained: Location | None = None  # the encoder's first weights, where the workers can read them
-
-    @property
-    def card(self) -> ModelCard:
-        config, manifest = self.config, self.labeled.manifest
-        inference = config.inference or "auto"
-        return ModelCard(manifest.task, config.encoder, manifest.classes, config.crop, inference, config.probe)
 
 
 class Event(NamedTuple):

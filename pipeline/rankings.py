@@ -1,6 +1,7 @@
 """The orders in which `select` takes a pool's images. Each gives the best `count` rows, and every row's score."""
 
 from collections.abc import Callable
+from itertools import chain, islice
 
 import numpy as np
 
@@ -24,8 +25,8 @@ def reliable(pool: LabelledPool, allowed: np.ndarray, count: int) -> Ranked:
 
 def balanced(pool: LabelledPool, allowed: np.ndarray, count: int) -> Ranked:
     """The classes take turns, each choosing the image that shows it most, and most surely."""
-    rows, ids, pixels, confidence = pool.class_rows()
-    worth = np.sqrt(pixels / pool.column("pixels")[rows]) * confidence**2
+    rows, ids, pixels, confidence = pool.class_rows
+    worth = np.sqrt(pixels / pool.column("count")[rows]) * confidence**2
     order = np.lexsort((-worth, ids))
     order = order[np.isin(rows[order], allowed)]
     queues = [iter(own) for own in np.split(rows[order], np.flatnonzero(np.diff(ids[order])) + 1)]
@@ -36,7 +37,8 @@ def balanced(pool: LabelledPool, allowed: np.ndarray, count: int) -> Ranked:
                 queues.remove(queue)
             else:
                 chosen[row] = None
-    return np.array(list(chosen)[:count], np.int64), pool.confidence
+    rest = (row for row in allowed.tolist() if row not in chosen)  # images in which nothing was found
+    return np.array(list(islice(chain(chosen, rest), count)), np.int64), pool.confidence
 
 
 def unsure(pool: LabelledPool, allowed: np.ndarray, count: int) -> Ranked:

@@ -18,6 +18,8 @@ class Purpose(IntEnum):
     LABELED = 0
     UNLABELED = 1
     METHOD = 2
+    LABELED_METHOD = 3
+    NETWORK = 4
 
 
 def slot_rng(seed: int, purpose: Purpose, step: int, slot: int) -> np.random.Generator:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..storage.statistics import BINS, image_numbers, matrix
+from ..storage.volumes import volume_of
 
 LEVEL = 0.9  # of every interval
 LEAST_IMAGES = 10  # for an estimate of a pool's accuracy
@@ -32,6 +33,10 @@ def at_least(histograms: np.ndarray) -> np.ndarray:
     return histograms[..., ::-1].cumsum(-1)[..., ::-1]
 
 
+def volume_numbers(slices: pa.Table) -> np.ndarray:
+    return pa.array(map(volume_of, slices["name"].to_pylist()), pa.string()).dictionary_encode().indices.to_numpy()
+
+
 @dataclass
 class Judged:
     """Predictions with their truth. The rows of `judged` and `correct` are for an image and a predicted class."""
@@ -46,6 +51,14 @@ class Judged:
     def of(images: pa.Table, truth: pa.Table) -> "Judged":
         numbers, ids = image_numbers(truth, images), truth["class_id"].to_numpy()
         return Judged(images["confidence"].to_numpy(), numbers, ids, matrix(truth, "judged"), matrix(truth, "correct"))
+
+    def merged(self, units: np.ndarray, classes: int) -> "Judged":
+        """With the images of each unit as one, where they are not independent."""
+        cells, rows = np.unique(units[self.image].astype(np.int64) * classes + self.class_id, return_inverse=True)
+        totals = np.zeros((2, len(cells), BINS), np.int64)
+        for total, counts in zip(totals, (self.judged, self.correct), strict=True):
+            np.add.at(total, rows, counts)
+        return Judged(np.bincount(units, self.confidence) / np.bincount(units), *np.divmod(cells, classes), *totals)
 
     def by_class(self, classes: int) -> np.ndarray:
         """(2, K, BINS) judged and correct pixels."""
@@ -116,7 +129,13 @@ def reliability(judged: np.ndarray, correct: np.ndarray, width: int = 5) -> list
         {
             "confidence": float(sure[n] / pixels[n]),
             "accuracy": float(100 * right[n] / pixels[n]),
-            "pixels": int(pixels[n]),
+            "count": int(pixels[n]),
         }
         for n in np.flatnonzero(pixels)
     ]
+
+
+def validation_results(tables: dict[str, pa.Table], has_volumes: bool, classes: int) -> Judged:
+    """From a reference's tables. The slices of a volume count as one image."""
+    judged = Judged.of(tables["images"], tables["truth"])
+    return judged.merged(volume_numbers(tables["images"]), classes) if has_volumes else judged

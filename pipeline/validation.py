@@ -1,7 +1,8 @@
 """Scoring a run's models, and describing the best one's predictions where the truth is known."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 
 import numpy as np
 import torch
@@ -52,8 +53,8 @@ class Validator:
         card, worker, was_training = self.plan.card, self.worker, model.training
         task, own = TASKS[card.task], worker_slots(len(rows), 1, worker.rank, worker.count)
         predictor = task.predictor(model.eval(), card, self._config, worker)
-        samples = dataset.samples(rows[own.start : own.stop].tolist(), dataset.manifest.parts[:2])
+        samples = dataset.samples(rows[own.start : own.stop].tolist(), dataset.manifest.labeled_parts)
         with torch.compiler.set_stance("force_eager"):  # compiled blocks know only the crop's shape
-            tally = evaluate(task, predictor, samples, card.classes, worker.cpus, describes=True)
+            tally = evaluate(task, predictor, samples, card.classes, worker.cpus, dataset.manifest.kind.target)
         model.train(was_training)
-        return sum(worker.gather(tally), Tally())
+        return reduce(iadd, worker.gather(tally), Tally())

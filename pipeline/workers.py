@@ -8,10 +8,10 @@ from threading import Lock
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 from ..models.openvino import CompiledNetwork, is_available
+from ..models.weights import read_weights
 from ..storage.dataset import Dataset
 from ..storage.errors import BadImageError, UserError
 from ..storage.index import Sample, read_samples
@@ -23,16 +23,24 @@ from .config import Config
 from .hardware import DTYPES, Precision, Worker, reuse_freed_memory
 from .inference import Tally, evaluate, predict_all
 from .model_files import ModelFile
-from .tasks import TASKS, Predictor
+from .predictor import Predictor
+from .tasks import TASKS
 
 
-def load_network(model: ModelFile) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        network = TASKS[model.card.task].network(model.card)
+def load_tensors(model: ModelFile) -> dict[str, torch.Tensor]:
     with model.location.reading() as path:
         if file_digest(Location(str(path))) != model.digest:
             raise UserError(f"{model.location} changed after the job started. Use a copy while its run is training.")
-        network.load_state_dict(load_file(path))
+        return read_weights(path)
+
+
+def load_network(model: ModelFile) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        network = TASKS[model.card.task].network(model.card)
+    try:
+        network.load_state_dict(load_tensors(model))
+    except RuntimeError as error:
+        raise UserError(f"{model.location} does not hold the network that it names: {str(error)[:300]}") from error
     return network.requires_grad_(False).eval()
 
 
@@ -48,12 +56,13 @@ def placed(network: nn.Module, worker: Worker, precision: Precision) -> nn.Modul
 def load_predictor(model: ModelFile, config: Config, worker: Worker) -> Predictor:
     reuse_freed_memory()
     network: Any = load_network(model)
+    config.views(model.card)
     precision = worker.precision(config.precision)
-    if config.compile and not worker.is_gpu and is_available() and precision != "fp16":
+    if config.compile and not worker.is_gpu and is_available() and precision != "fp16" and network.encoder.is_traceable:
         network = CompiledNetwork(network, precision == "bf16", torch.get_num_threads())
     else:
         placed(network, worker, precision)
-        for block in network.encoder.vit.blocks if config.compile and worker.is_gpu and worker.has_compiler else ():
+        for block in network.encoder.blocks if config.compile and worker.is_gpu and worker.has_compiler else ():
             block.compile(dynamic=True)
     return TASKS[model.card.task].predictor(network, model.card, config, worker)
 
@@ -111,5 +120,5 @@ class Evaluator:
         self._card, self._dataset = model.card, dataset
 
     def __call__(self, rows: range) -> Tally:
-        card, samples = self._card, self._dataset.samples(rows, self._dataset.manifest.parts[:2])
+        card, samples = self._card, self._dataset.samples(rows, self._dataset.manifest.labeled_parts)
         return evaluate(TASKS[card.task], self._predictor, samples, card.classes, self._worker.cpus)

@@ -16,8 +16,9 @@ from .documents import Document, read_table
 from .errors import DamagedError, UserError
 from .index import HashLookup, Row, Sample, index_file, index_rows, name_hashes, read_samples, span_columns
 from .location import Location, Where
-from .masks import IGNORE
 from .shards import Span, locate
+from .targets import IGNORED
+from .tasks import KINDS, Kind
 
 
 class Manifest(Document):
@@ -34,9 +35,9 @@ class Manifest(Document):
     shards: dict[str, int] = {}  # the size of each tar
     next_shard: int = 0
     sides: list[int] = []  # the shortest and the longest side of any image
-    pixels: dict[int, int] = {}  # by class id, with 255 for the ignored
+    counts: dict[int, int] = {}  # of pixels, boxes or images by class id, with -1 for the ignored
     skipped: dict[str, str] = {}  # name: reason
-    model: str | None = None  # the digest of the weights that made the masks, if a model did
+    model: str | None = None  # the digest of the weights that made the labels, if a model did
 
     def add_shard(self, number: int, notes: dict[str, Any]) -> None:
         """Take in a finished shard, by the notes in its index file."""
@@ -47,18 +48,31 @@ class Manifest(Document):
             self.indexes[index_file(number)] = notes["rows"]
             self.shards |= notes["files"]
             self.sides = [min(sides := self.sides + notes["sides"]), max(sides)]
-            for value, count in notes["pixels"]:
-                self.pixels[value] = self.pixels.get(value, 0) + count
+            for value, count in notes["counts"]:
+                self.counts[value] = self.counts.get(value, 0) + count
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.task]
+
+    @property
+    def labeled_parts(self) -> list[str]:
+        return [*self.kind.inputs, self.kind.target]
+
+    @property
+    def has_confidence(self) -> bool:
+        """Boxes carry their own."""
+        return "confidence" in self.parts or bool(self.model and "boxes" in self.parts)
 
     @property
     def shares(self) -> np.ndarray:
-        """Each class's share of the pixels that are not ignored."""
-        pixels = np.array([self.pixels.get(number, 0) for number in range(len(self.classes))])
-        return pixels / max(1, pixels.sum())
+        """Each class's share of the labels."""
+        counts = np.array([self.counts.get(number, 0) for number in range(len(self.classes))])
+        return counts / max(1, counts.sum())
 
     @property
     def present_classes(self) -> list[int]:
-        return sorted(self.pixels.keys() - {IGNORE})
+        return sorted(self.counts.keys() - {IGNORED})
 
 
 @dataclass
@@ -84,7 +98,12 @@ class Dataset:
 
     @property
     def is_labeled(self) -> bool:
-        return len(self.manifest.parts) > 1
+        return self.manifest.kind.target in self.manifest.parts
+
+    def require_inputs(self, task: str) -> None:
+        """A pool of plain images serves any task that takes those."""
+        if self.manifest.kind.inputs != KINDS[task].inputs:
+            raise UserError(f"{self.location} was packed for {self.manifest.task}. Pack it again with --task {task}.")
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -108,6 +127,11 @@ class Dataset:
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([table[name].to_numpy().copy() for table in self.tables([name])])
+
+    def identities(self) -> Iterator[np.ndarray]:
+        """For each piece, a digest of each sample's inputs."""
+        for table in self.tables([f"{part}_checksum" for part in self.manifest.kind.inputs]):
+            yield np.sum([column.to_numpy() for column in table.columns], axis=0, dtype=np.uint64)
 
     def rows(self, numbers: Iterable[int], parts: Sequence[str]) -> Iterator[tuple[int, Row]]:
         """Some rows with their numbers, at the cost of reading the pieces that hold them."""

@@ -37,7 +37,7 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
     """The error for a name that is not among `choices`, suggesting the near one."""
-    choices = sorted(choices)
-    near = get_close_matches(name.lower(), choices, n=1)
-    mend = f"Did you mean '{near[0]}'?" if near else f"Choose from: {listed(choices, 50)}."
+    given = list(choices)
+    near = get_close_matches(name.lower(), given, n=1)
+    mend = f"Did you mean '{near[0]}'?" if near else f"Choose from: {listed(given, 50)}."
     return UserError(f"Unknown {kind} '{name}'. {mend}")

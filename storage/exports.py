@@ -1,9 +1,9 @@
-"""Masks in the forms that other tools read. A format is one function and one line in FORMATS."""
+"""Labels in the forms that other tools read. A format is one function and one line in FORMATS."""
 
+import csv
 import io
 import json
 from collections.abc import Callable, Iterator
-from colorsys import hsv_to_rgb
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,83 +17,152 @@ from .compute import pc
 from .dataset import Dataset
 from .documents import read_table
 from .errors import UserError
-from .images import decode_image, decode_plane, encode_png
+from .images import decode_plane, encode_png
 from .index import Sample, index_rows, read_samples
 from .location import Location
-from .masks import IGNORE, PALETTE, values_in
+from .masks import PALETTE, values_in
+from .pictures import Label, drawn, panels, pixels_of, side_by_side
 from .sources.cityscapes import LABEL_IDS
 from .sources.tree import safe_name
+from .statistics import bin_of
+from .targets import IGNORE, IGNORED, Box, decode_boxes
+from .tasks import Kind
 
 Thresholds = int | tuple[int, ...]  # in percent: one for all classes, or one for each
-# Hues a golden angle apart. On a photograph, the dark reds of the PNG palette all look the same.
-TINTS = bytes(
-    round(255 * part)
-    for n in range(256)
-    for part in hsv_to_rgb((0.58 + 0.382 * n) % 1, 0.9 - 0.3 * (n // 5 % 2), 1 - 0.35 * (n // 8 % 2))
-)
+LEAST_SIDE = 160  # of an image that a class's name is written on
 
 
-def mask_of(sample: Sample, least_confidence: Thresholds) -> np.ndarray:
-    """Class ids, with 255 where the confidence in percent is below `least_confidence`."""
-    mask = decode_plane(sample.parts["mask"])
-    if not least_confidence:
+def mask_of(sample: Sample, least: Thresholds, part: str = "mask") -> np.ndarray:
+    """Class ids, with 255 where the confidence in percent is below `least`."""
+    mask = decode_plane(sample.parts[part])
+    if not least:
         return np.asarray(mask)
     confidence = decode_plane(sample.parts["confidence"]).resize(mask.size, Image.Resampling.BILINEAR)
-    ids, least = np.asarray(mask), np.array(least_confidence, np.uint8)
-    return np.where(np.asarray(confidence) >= (least[ids] if least.ndim else least), ids, np.uint8(IGNORE))
+    ids, limits = np.asarray(mask), np.array(least, np.uint8)
+    return np.where(np.asarray(confidence) >= (limits[ids] if limits.ndim else limits), ids, np.uint8(IGNORE))
 
 
-def overlay(image: Image.Image, mask: np.ndarray) -> Image.Image:
-    """The image tinted in its classes' colours. Ignored pixels stay as they are."""
-    colours = Image.fromarray(mask)
-    opacity = colours.point([140] * IGNORE + [0])
-    colours.putpalette(TINTS)
-    return Image.composite(colours.convert("RGB"), image, opacity)
+def _reaches(confidence: float, class_id: int, least: Thresholds) -> bool:
+    return bin_of(confidence) >= (least if isinstance(least, int) else least[class_id])
 
 
-def _png(sample: Sample, least_confidence: Thresholds) -> bytes:
+class Reading(NamedTuple):
+    """How stored labels are to be read."""
+
+    kind: Kind
+    classes: list[str]
+    least: Thresholds = 0
+
+    def boxes(self, sample: Sample, part: str = "boxes") -> list[Box]:
+        boxes = decode_boxes(sample.parts[part])
+        return [box for box in boxes if box.score is None or _reaches(box.score, box.class_id, self.least)]
+
+    def class_id(self, sample: Sample, part: str = "cls") -> int:
+        number = int(sample.parts[part])
+        return number if _reaches(float(sample.parts.get("confidence", 1)), number, self.least) else IGNORED
+
+    def label(self, sample: Sample, part: str) -> Label:
+        if self.kind.has_masks:
+            return mask_of(sample, self.least, part)
+        return self.boxes(sample, part) if self.kind.target == "boxes" else self.class_id(sample, part)
+
+    def picture(self, sample: Sample, parts: list[str | None], side: int | None = None) -> Image.Image:
+        """The image once for each of these parts, with that label on it. A pair's earlier date comes first."""
+        *earlier, image = panels(pixels_of(sample.parts))
+        scale = side / max(image.size) if side else 1 if self.kind.has_masks else max(1, LEAST_SIDE / max(image.size))
+        size = [max(1, round(length * scale)) for length in image.size]
+        *earlier, image = (panel.resize(size, Image.Resampling.BICUBIC, reducing_gap=2) for panel in (*earlier, image))
+        style = (self.classes, self.kind.has_background, scale)
+        return side_by_side(earlier + [drawn(image, self.label(sample, p), *style) if p else image for p in parts])
+
+
+def _png(sample: Sample, reading: Reading) -> bytes:
     stored = sample.parts["mask"]
-    return (
-        stored if not least_confidence and PALETTE in stored else encode_png(mask_of(sample, least_confidence), PALETTE)
-    )
+    return stored if not reading.least and PALETTE in stored else encode_png(mask_of(sample, reading.least), PALETTE)
 
 
-def _overlay(sample: Sample, least_confidence: Thresholds) -> bytes:
-    sink = io.BytesIO()
-    overlay(decode_image(sample.parts["image"]), mask_of(sample, least_confidence)).save(sink, "JPEG", quality=90)
+def _overlay(sample: Sample, reading: Reading) -> bytes:
+    reading.picture(sample, [reading.kind.target]).save(sink := io.BytesIO(), "JPEG", quality=90)
     return sink.getvalue()
 
 
-def _cityscapes(sample: Sample, least_confidence: Thresholds) -> bytes:
+def _cityscapes(sample: Sample, reading: Reading) -> bytes:
     label_ids = np.zeros(256, np.uint8)  # 0 is Cityscapes' "unlabeled"
     label_ids[: len(LABEL_IDS)] = list(LABEL_IDS.values())
-    return encode_png(label_ids[mask_of(sample, least_confidence)])
+    return encode_png(label_ids[mask_of(sample, reading.least)])
 
 
-def _coco(sample: Sample, least_confidence: Thresholds) -> bytes:
-    """One image's annotations without their ids, as a line of JSON: one region for each class."""
-    mask, regions = mask_of(sample, least_confidence), []
+def _coco(sample: Sample, reading: Reading) -> bytes:
+    """One image's annotations without their ids, as a line of JSON."""
+    own = _regions(mask_of(sample, reading.least)) if reading.kind.has_masks else map(_object, reading.boxes(sample))
+    return json.dumps(list(own)).encode()
+
+
+def _regions(mask: np.ndarray) -> Iterator[dict[str, Any]]:
     columns = np.asfortranarray(mask)
     for value in values_in(mask):
         if value != IGNORE:
             region: Any = rle.encode((columns == value).view(np.uint8))
             shape = {"size": region["size"], "counts": region["counts"].decode()}
             measures = {"area": int(rle.area(region)), "bbox": rle.toBbox(region).tolist()}
-            regions.append({"category_id": value, "segmentation": shape, "iscrowd": 0} | measures)
-    return json.dumps(regions).encode()
+            yield {"category_id": value, "segmentation": shape, "iscrowd": 0} | measures
+
+
+def _object(box: Box) -> dict[str, Any]:
+    return coco_object(box) | {"category_id": box.class_id + 1}
+
+
+def coco_object(box: Box) -> dict[str, Any]:
+    left, top, right, bottom = box.box
+    width, height = round(right - left, 3), round(bottom - top, 3)
+    fields = {"category_id": box.class_id, "bbox": [left, top, width, height], "area": round(width * height, 3)}
+    return fields | {"iscrowd": int(box.ignore)} | ({} if box.score is None else {"score": box.score})
+
+
+def _coco_document(dataset: Dataset, markers: list[Location]) -> Iterator[bytes]:
+    """Image and annotation ids count from 1, and so do the categories of boxes, where tools keep 0 for background."""
+    manifest = dataset.manifest
+    info = {"description": "Model-labelled with Labelmill" if manifest.model else "Exported by Labelmill"}
+    categories = [{"id": n, "name": name} for n, name in enumerate(manifest.classes, int(not manifest.kind.has_masks))]
+    yield f'{{"info":{json.dumps(info)},"categories":{json.dumps(categories)},"images":['.encode()
+    rows = (row for table in dataset.tables(["name", "width", "height"]) for row in table.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield b"," * (number > 1) + json.dumps({"id": number, "file_name": row.pop("name")} | row).encode()
+    yield b'],"annotations":['
+    lines = (line for marker in markers for line in marker.read().splitlines())
+    regions = ({"image_id": image} | region for image, line in enumerate(lines, 1) for region in json.loads(line))
+    for number, region in enumerate(regions, 1):
+        yield b"," * (number > 1) + json.dumps({"id": number} | region).encode()
+    yield b"]}\n"
+
+
+def _csv(sample: Sample, reading: Reading) -> bytes:
+    """Below the threshold the class is empty. A spreadsheet would run text that starts as a formula does."""
+    number, sink = reading.class_id(sample), io.StringIO()
+    texts = [sample.row.name, reading.classes[number] if number >= 0 else ""]
+    texts = ["'" * text.startswith(("=", "+", "-", "@", "\t", "\r")) + text for text in texts]
+    csv.writer(sink).writerow([*texts, sample.parts.get("confidence", b"").decode()])
+    return sink.getvalue().rstrip("\r\n").encode()
+
+
+def _csv_document(dataset: Dataset, markers: list[Location]) -> Iterator[bytes]:
+    yield b"name,class,confidence\n"
+    yield from (marker.read() + b"\n" for marker in markers)
 
 
 class Format(NamedTuple):
-    encode: Callable[[Sample, Thresholds], bytes]
-    suffix: str | None  # of each image's file, or None where all go into one
-    parts: tuple[str, ...] = ("mask",)
+    encode: Callable[[Sample, Reading], bytes]
+    file: str  # the suffix of each image's file, or the name of the one that all go into
+    document: Callable[[Dataset, list[Location]], Iterator[bytes]] | None = None  # makes that one from all markers
+    shows_image: bool = False
 
 
 FORMATS = {
     "png": Format(_png, ".png"),
-    "overlay": Format(_overlay, ".jpg", ("image", "mask")),
+    "overlay": Format(_overlay, ".jpg", shows_image=True),
     "cityscapes": Format(_cityscapes, ".png"),
-    "coco": Format(_coco, None),
+    "coco": Format(_coco, "annotations.json", _coco_document),
+    "csv": Format(_csv, "labels.csv", _csv_document),
 }
 
 
@@ -126,50 +195,33 @@ class Exporter:
     source: Location
     dest: Location
     form: str
-    least_confidence: Thresholds
-
-    @property
-    def parts(self) -> list[str]:
-        return [*FORMATS[self.form].parts, *(["confidence"] if self.least_confidence else [])]
+    reading: Reading
+    parts: list[str]
 
     @property
     def is_slow(self) -> bool:
-        return self.form != "png" or bool(self.least_confidence)
+        return self.form not in ("png", "csv") or bool(self.reading.least)
 
     def __call__(self, unit: ExportUnit) -> int:
         """Returns how many files were there already."""
         form = FORMATS[self.form]
         samples = read_samples(self.source, index_rows(read_table(unit.piece), self.parts))
-        encoded = (form.encode(sample, self.least_confidence) for sample in samples)
-        if form.suffix is None:
+        encoded = (form.encode(sample, self.reading) for sample in samples)
+        if form.document:
             unit.marker.write(b"\n".join(encoded))
             return 0
         files = ((*target, data) for target, data in zip(unit.targets, encoded, strict=True))
-        found = sum(map_ahead(self._store, files, self.dest.threads))
+        found = sum(map_ahead(lambda file: store(self.dest, *file), files, self.dest.threads))
         unit.marker.write(b"")
         return found
 
-    def _store(self, file: tuple[str, bool, bytes]) -> bool:
-        name, exists, data = file
-        target = self.dest / safe_name(name, str(self.source))
-        exists = target.is_file() if target.is_local else exists  # a local file system may fold letter case
-        if not exists:
-            target.write(data)
-        elif target.read() != data:
-            raise UserError(f"{target} exists with other contents, and is never overwritten. Export to a new folder.")
-        return exists
 
-
-def coco_document(dataset: Dataset, markers: list[Location], description: str) -> Iterator[str]:
-    """The JSON text in pieces, from the markers of all units. Image and annotation ids count from 1."""
-    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.manifest.classes)]
-    yield f'{{"info":{json.dumps({"description": description})},"categories":{json.dumps(categories)},"images":['
-    rows = (row for table in dataset.tables(["name", "width", "height"]) for row in table.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield "," * (number > 1) + json.dumps({"id": number, "file_name": row.pop("name")} | row)
-    yield '],"annotations":['
-    lines = (line for marker in markers for line in marker.read().splitlines())
-    regions = ({"image_id": image} | region for image, line in enumerate(lines, 1) for region in json.loads(line))
-    for number, region in enumerate(regions, 1):
-        yield "," * (number > 1) + json.dumps({"id": number} | region)
-    yield "]}\n"
+def store(dest: Location, name: str, exists: bool, data: bytes) -> bool:
+    """Returns whether the file was there already."""
+    target = dest / safe_name(name, str(dest))
+    exists = target.is_file() if target.is_local else exists  # a local file system may fold letter case
+    if not exists:
+        target.write(data)
+    elif target.read() != data:
+        raise UserError(f"{target} exists with other contents, and is never overwritten. Export to a new folder.")
+    return exists

@@ -4,7 +4,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -15,14 +15,17 @@ from .documents import Document, read_notes, require_empty, require_same
 from .errors import UserError, listed
 from .index import HashLookup, Row, index_file, name_hashes
 from .location import Location, is_partial
-from .masks import IGNORE
-from .packing import ShardPacker, ShardPlan, load_entry
+from .packing import ShardPacker, ShardPlan
 from .shards import checksum, default_shard_size, shard_file
 from .sources.archives import File
 from .sources.lists import numbered_classes
 from .sources.source import Entry, Source
+from .targets import IGNORE, IGNORED
+from .tasks import KINDS
+from .volumes import slice_name
 
 SHARD_BYTES = 1 << 30
+USUAL_SLICES = 32  # in a volume
 
 
 class Packing(Document):
@@ -44,16 +47,18 @@ class Planned(NamedTuple):
 class Generation:
     def __init__(self, root: Location, source: Source, task: str, shard_size: int | None) -> None:
         self.root, self.source = root, source
-        parts = ["image", "mask"] if source.is_labeled else ["image"]
+        self._kind = kind = KINDS[task]
+        parts = [*kind.inputs, *[kind.target] * source.is_labeled]
         self.before = Manifest.find(root) or Manifest(task=task, parts=parts, classes=source.classes)
         asked = {"task": task, "parts": parts} | ({"classes": source.classes} if source.classes else {})
         require_same(root, self.before.model_dump(), asked)
         if not self.before.generation and not Packing.find(root):
             require_empty(root, "data set")
-        self.packer = ShardPacker(root, parts, source.rule, source.stays_in_place)
+        self.packer = ShardPacker(root, kind, parts, source.rule, source.stays_in_place)
         self._retried: set[str] = set()
         self._plans = tempfile.TemporaryFile()  # noqa: SIM115
-        self.shards = list(self._plan(shard_size or default_shard_size(source.count)))
+        each = USUAL_SLICES if kind.has_volumes else 1
+        self.shards = list(self._plan(shard_size or default_shard_size(source.count * each) // each))
 
     def start(self) -> list[Planned]:
         """Mark the folder as ours. Returns the shards that no earlier attempt finished."""
@@ -77,10 +82,9 @@ class Generation:
 
     def plan_of(self, shard: Planned) -> ShardPlan:
         self._plans.seek(shard.offset)
-        names, images, annotations, stamps = pickle.load(self._plans)  # our own unnamed file
-        return ShardPlan(
-            shard.number, list(map(Entry, names, map(File._make, images), annotations)), stamps, shard.digest
-        )
+        names, images, annotations, afters, stamps = pickle.load(self._plans)  # our own unnamed file
+        entries = list(map(Entry, names, map(File._make, images), annotations, afters))
+        return ShardPlan(shard.number, entries, stamps, shard.digest)
 
     def abandon(self) -> None:
         """After a refusal, leave the folder as it was unless a finished shard is worth keeping."""
@@ -101,7 +105,7 @@ class Generation:
             skipped |= notes["skipped"]
             binary_masks += notes["binary_masks"]
         manifest.skipped = {name: why for name, why in manifest.skipped.items() if name not in self._retried} | skipped
-        if self.source.is_labeled and added.images:
+        if self.source.is_labeled and self._kind.has_masks and added.images:
             manifest.classes = self._classes(added, binary_masks)
         manifest.generation += 1
         return manifest, skipped
@@ -135,7 +139,8 @@ class Generation:
             digest = xxh3_64_hexdigest(repr((names, stamps)).encode())
             yield Planned(number, len(entries), digest, self._plans.tell())
             # Plain tuples pickle several times faster than named ones.
-            pickle.dump((names, [e.image[:] for e in entries], [e.annotation for e in entries], stamps), self._plans)
+            _, images, annotations, afters = zip(*entries, strict=True)
+            pickle.dump((names, [image[:] for image in images], annotations, afters, stamps), self._plans)
             number += 1
 
     def _new_entries(self) -> Iterator[tuple[Entry, int]]:
@@ -148,36 +153,41 @@ class Generation:
         lookup = HashLookup(dataset.name_hashes())
         packed_stamps = dataset.column("stamp")
         while batch := list(islice(stamped, 4096)):
-            rows = lookup.rows(name_hashes(entry.name for entry, _ in batch)).tolist()
+            names = (slice_name(entry.name) if self._kind.has_volumes else entry.name for entry, _ in batch)
+            rows = lookup.rows(name_hashes(names)).tolist()
             yield from (item for item, row in zip(batch, rows, strict=True) if row < 0)
             doubted = {
                 row: e for (e, stamp), row in zip(batch, rows, strict=True) if row >= 0 and stamp != packed_stamps[row]
             }
             for number, row in dataset.rows(doubted, self.before.parts):
-                self._require_unchanged(doubted[number], row)
+                self._require_unchanged(doubted[number], row, dataset, number)
 
-    def _require_unchanged(self, entry: Entry, row: Row) -> None:
+    def _require_unchanged(self, entry: Entry, row: Row, dataset: Dataset, number: int) -> None:
         file = row.spans["image"].file
         if not file.startswith("shards/") and not (self.source.stays_in_place and file == entry.image.url):
             raise UserError(
                 f"{self.root} indexes {entry.name} where it lies in {file}, and that cannot be changed. "
                 "To copy the images, or to index them in another place, pack into a new data set."
             )
-        outcome = load_entry(entry, self.source.rule)
-        data, _, mask = (b"", None, None) if isinstance(outcome, str) else outcome
-        for part, content in {"image": data, "mask": mask.png if mask else b""}.items():
-            if part in row.spans and checksum(content) != row.spans[part].checksum:
-                raise UserError(
-                    f"{self.root} already holds {entry.name} with another {part}, and packed data is never "
-                    "replaced. Pack into a new data set, or rename the file if it is another image."
-                )
+        samples = [] if isinstance(outcome := self.packer.load(entry), str) else outcome
+        later = range(number + 1, min(len(dataset), number + len(samples)))  # a volume's slices follow each other
+        rows = [row, *(own for _, own in dataset.rows(later, self.before.parts))]
+        for packed, sample in zip_longest(rows, samples[: len(rows)]):
+            contents = {part: data for part, (_, data) in sample.inputs.items()} if sample else {}
+            contents[self._kind.target] = sample.target.data if sample and sample.target else b""
+            for part, span in packed.spans.items():
+                if checksum(contents.get(part, b"")) != span.checksum:
+                    raise UserError(
+                        f"{self.root} already holds {entry.name} with another {part}, and packed data is never "
+                        "replaced. Pack into a new data set, or rename the file if it is another image."
+                    )
 
     def _classes(self, added: Manifest, binary_masks: int) -> list[str]:
         """The classes after adding these masks. Refuses masks whose values are most likely not class ids."""
         present, known = added.present_classes, self.before.classes
         are_named = known != numbered_classes(len(known))
-        objects = sum(added.pixels[value] for value in present if value)
-        has_soft_edges = not are_named and added.pixels.get(IGNORE, 0) > 4 * objects
+        objects = sum(added.counts[value] for value in present if value)
+        has_soft_edges = not are_named and added.counts.get(IGNORED, 0) > 4 * objects
         if IGNORE not in self.source.rule.values and (2 * binary_masks > added.images or has_soft_edges):
             raise UserError(
                 "The masks hold mostly 0 and 255, and 255 means ignore, so the objects would never be learnt. "

@@ -8,7 +8,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from .location import Location
-from .shards import Span, read_spans
+from .shards import Span, locate, read_spans
 
 _SAMPLE_COLUMNS = {
     "key": pa.string(),
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     width: int  # upright, after any EXIF rotation
     height: int
     stamp: int  # a digest of the source files' sizes and times, which spares reading them again
-    spans: dict[str, Span]  # by part: image, mask, confidence, truth
+    spans: dict[str, Span]  # by part: the inputs, the target, confidence and truth
 
 
 class Sample(NamedTuple):
@@ -56,6 +56,15 @@ def index_rows(table: pa.Table, parts: Sequence[str]) -> list[Row]:
     spans = [map(Span, *(columns[name] for name in span_columns([part]))) for part in parts]
     by_part = (dict(zip(parts, sample, strict=True)) for sample in zip(*spans, strict=True))
     return list(map(Row, *(columns[name] for name in _SAMPLE_COLUMNS), by_part))
+
+
+def absolute(rows: Sequence[Row], root: Location, parts: dict[str, str]) -> list[Row]:
+    """The rows for use outside their data set, with their parts renamed."""
+    urls = {file: locate(root, file).url for file in {span.file for row in rows for span in row.spans.values()}}
+    return [
+        row._replace(spans={parts[part]: span._replace(file=urls[span.file]) for part, span in row.spans.items()})
+        for row in rows
+    ]
 
 
 def summary(rows: Sequence[Row]) -> dict[str, Any]:

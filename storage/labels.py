@@ -19,6 +19,7 @@ from .index import Row, Sample, index_file, index_table, summary
 from .location import Location, is_partial
 from .shards import ShardWriter, checksum, shard_file, write_shard
 from .statistics import COLUMNS, Record, Statistics, named, statistics_table
+from .tasks import KINDS, Kind
 
 
 class LabelsRecord(Document):
@@ -50,18 +51,18 @@ class LabelsRecord(Document):
 class LabelsShard:
     """One shard being written."""
 
-    def __init__(self, number: int, tar: ShardWriter) -> None:
-        self._number, self._tar = number, tar
+    def __init__(self, number: int, tar: ShardWriter, kind: Kind) -> None:
+        self._number, self._tar, self._kind = number, tar, kind
         self.rows: list[Row] = []
         self.skipped: dict[str, tuple[str, int]] = {}  # name: the reason, and the file's stamp
         self.statistics: list[Statistics] = []
 
     def add(self, sample: Sample, record: Record) -> None:
-        row, image = sample.row, sample.row.spans["image"]._replace(checksum=checksum(sample.parts["image"]))
-        key = f"{self._number:06d}_{len(self.rows):06d}"
-        spans = {part: self._tar.add(f"{key}.{part}.png", data) for part, data in record.members.items()}
-        self.rows.append(row._replace(key=key, spans=row.spans | {"image": image} | spans))
-        self.statistics.append(named(record.statistics, key, row.name))
+        row, key = sample.row, f"{self._number:06d}_{len(self.rows):06d}"
+        spans = {part: row.spans[part]._replace(checksum=checksum(sample.parts[part])) for part in self._kind.inputs}
+        spans |= {part: self._tar.add(self._kind.member(key, part), data) for part, data in record.members.items()}
+        self.rows.append(row._replace(key=key, spans=row.spans | spans))
+        self.statistics.append(named(record.statistics, self.rows[-1]))
 
 
 @contextmanager
@@ -69,18 +70,18 @@ def write_labels_shard(root: Location, number: int, job: LabelsRecord) -> Iterat
     """Outputs first, and the marker last."""
     (root / index_file(number)).delete()  # an earlier try may have got that far, with its rows in another order
     with write_shard(root, shard_file(number)) as tar:
-        shard = LabelsShard(number, tar)
+        shard = LabelsShard(number, tar, KINDS[job.task])
         yield shard
-    pixels: Counter[int] = Counter()
+    counts: Counter[int] = Counter()
     for row in (row for image in shard.statistics for row in image["classes"]):
-        pixels[row["class_id"]] += row["pixels"]
+        counts[row["class_id"]] += row["count"]
     for kind in job.kinds:
         write_table(root / statistics_file(kind, number), statistics_table(kind, shard.statistics))
     notes = {
         "inputs": job.inputs,
         "files": {tar.name: tar.size},
         "skipped": shard.skipped,
-        "pixels": sorted(pixels.items()),
+        "counts": sorted(counts.items()),
     }
     write_table(root / index_file(number), index_table(shard.rows, job.parts), summary(shard.rows) | notes)
 

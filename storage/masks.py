@@ -1,15 +1,14 @@
 """Masks as users have them (grey, palette or RGB) to class ids, with 255 for pixels to ignore."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from .errors import UserError, listed
 from .images import Header, encode_png, opened, orientation, turned
+from .targets import IGNORE, Target, mask_counts
 
-IGNORE = 255
 MAX_CLASSES = 255
 REFUSE = 256  # what a stored value maps to where it must not occur
 # The Pascal VOC palette, which viewers and other tools expect of an index PNG.
@@ -20,12 +19,6 @@ PALETTE = bytes(
 )
 
 
-class Mask(NamedTuple):
-    png: bytes  # upright class ids
-    pixels: np.ndarray  # (256,) how many pixels have each id
-    is_as_stored: bool
-
-
 @dataclass(frozen=True)
 class MaskRule:
     """How stored values become class ids. A value that is not mapped stands for itself."""
@@ -33,8 +26,15 @@ class MaskRule:
     classes: int = MAX_CLASSES
     values: dict[int, int] = field(default_factory=dict)
     colours: dict[int, int] = field(default_factory=dict)  # 0xRRGGBB: class id
+    names: dict[str, int] = field(default_factory=dict)  # in one letter case, where labels name their class
+    is_binary: bool = False  # 255 is class 1, and the greys around it are a soft edge
 
-    def read(self, data: bytes, name: str, header: Header, image_name: str) -> Mask:
+    def id_of(self, name: str, origin: str) -> int:
+        if name.casefold() not in self.names:
+            raise UserError(f"{origin} has the class '{name}', which --classes lacks. Add it there, or mend the label.")
+        return self.names[name.casefold()]
+
+    def read(self, data: bytes, name: str, header: Header, image_name: str) -> Target:
         """The mask in the file `name`, aligned with the upright image that `header` describes."""
         with opened(data) as stored:
             stored.load()
@@ -44,8 +44,7 @@ class MaskRule:
                 f"{name} is a {stored.format}, whose compression alters class ids. Export the masks as PNG."
             )
         values, by_colour = self._values(mask)
-        if values.dtype.kind == "f" and (values != values.round()).any():
-            raise UserError(f"{name} holds fractions, and a mask holds whole class ids. Threshold it first.")
+        require_whole_numbers(values, name)
         if mask.mode in ("RGBA", "LA") and len(values_in(values)) == 1 < len(
             values_in(np.asarray(mask.getchannel("A")))
         ):
@@ -58,7 +57,8 @@ class MaskRule:
 
     def ids(self, values: np.ndarray, name: str) -> np.ndarray:
         present = values_in(values)
-        ids = [self.values.get(value, value) for value in present]
+        has_white = self.is_binary and IGNORE in present
+        ids = [self.values.get(value, int(value == IGNORE) if has_white else value) for value in present]
         if stray := [v for v, i in zip(present, ids, strict=True) if i != IGNORE and not 0 <= i < self.classes]:
             raise UserError(
                 f"{name} holds the value {listed(stray)}, and the classes have {self._allowed()}. Pass "
@@ -105,8 +105,13 @@ class MaskRule:
         return translate(colours, present, [table[colour] for colour in present])
 
 
-def counted(ids: np.ndarray, png: bytes | None = None) -> Mask:
-    return Mask(png or encode_png(ids), np.array(Image.fromarray(ids).histogram()), png is not None)
+def counted(ids: np.ndarray, png: bytes | None = None) -> Target:
+    return Target(png or encode_png(ids), mask_counts(Image.fromarray(ids).histogram()), png is not None)
+
+
+def require_whole_numbers(values: np.ndarray, name: str) -> None:
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        raise UserError(f"{name} holds fractions, and a mask holds whole class ids. Threshold it first.")
 
 
 def align(mask: Image.Image, name: str, header: Header, image_name: str) -> Image.Image:
@@ -123,7 +128,7 @@ def require_size(size: tuple[int, int], name: str, header: Header, image_name: s
     if size != (header.width, header.height):
         raise UserError(
             f"{name} is {size[0]}x{size[1]}, and its image {image_name} is {header.width}x{header.height}. "
-            "Export the mask at the size of the image."
+            "Export the labels at the size of the image."
         )
 
 

@@ -15,12 +15,14 @@ from .documents import notes_of, read_table, write_table
 from .errors import UserError, listed
 from .generations import Packing
 from .images import MAX_BYTES
-from .index import HashLookup, Row, index_file, index_rows, index_table, name_hashes, span_columns
+from .index import HashLookup, Row, absolute, index_file, index_rows, index_table, name_hashes, span_columns
 from .labels import Finished
 from .location import Location
 from .shards import Span, checksum, default_shard_size, locate
 from .sources import open_source
+from .sources.archives import File
 from .sources.source import Entry, Request
+from .tasks import KINDS
 
 
 class Todo(NamedTuple):
@@ -45,20 +47,24 @@ class Pool:
     dataset: Dataset  # for images that are not packed, an index alone in a temporary folder
     notes: list[str] = field(default_factory=list)
     scratch: Any = None
-    has_truth: bool = False  # whether its masks go to the workers too, to be compared with the predictions
+    has_truth: bool = False  # whether its labels go to the workers too, to be compared with the predictions
 
     @staticmethod
-    def open(location: Location) -> "Pool":
+    def open(location: Location, task: str) -> "Pool":
         """A data set, or else images as they lie: a folder, a prefix, one file, or tars."""
         if manifest := Manifest.find(location):
-            return Pool(location, Dataset(location, manifest))
+            (dataset := Dataset(location, manifest)).require_inputs(task)
+            return Pool(location, dataset)
         if Packing.find(location):
             raise UserError(f"{location} is only partly packed. Run its `labelmill pack` again to finish it.")
-        source, scratch = open_source(location, Request(unlabeled=True), any_split=True), tempfile.TemporaryDirectory()
-        dataset = Dataset(Location(scratch.name), Manifest(task="", parts=["image"], images=source.count))
+        if KINDS[task].has_volumes:
+            raise UserError(f"{location} is not a data set. Cut its volumes first, with `pack --task {task}`.")
+        source, scratch = open_source(location, Request(unlabeled=True), task, True), tempfile.TemporaryDirectory()
+        parts = list(KINDS[task].inputs)
+        dataset = Dataset(Location(scratch.name), Manifest(task=task, parts=parts, images=source.count))
         rows, indexes = map(_loose_row, source.entries), dataset.manifest.indexes
         while piece := list(islice(rows, default_shard_size(source.count))):
-            write_table(dataset.location / index_file(len(indexes)), index_table(piece, ["image"]))
+            write_table(dataset.location / index_file(len(indexes)), index_table(piece, parts))
             indexes[index_file(len(indexes))] = len(piece)
         return Pool(location, dataset, source.notes, scratch)
 
@@ -89,17 +95,14 @@ class Pool:
     def unit(self, todo: Todo) -> Unit:
         table = self.dataset.piece(todo.piece)
         rows = index_rows(table if todo.chosen is None else table.take(todo.chosen), list(self._parts.values()))
-        files = {span.file for row in rows for span in row.spans.values()}
-        urls = {file: locate(self.dataset.location, file).url for file in files}
-        for row in rows:
-            spans = {ours: row.spans.pop(theirs) for ours, theirs in self._parts.items()}
-            row.spans.update({part: span._replace(file=urls[span.file]) for part, span in spans.items()})
-        return Unit(todo.number, rows)
+        names = {theirs: ours for ours, theirs in self._parts.items()}
+        return Unit(todo.number, absolute(rows, self.dataset.location, names))
 
     @property
     def _parts(self) -> dict[str, str]:
         """The parts that labels borrow from the pool, and what it calls them."""
-        return {"image": "image"} | ({"truth": "mask"} if self.has_truth else {})
+        kind = self.dataset.manifest.kind
+        return {part: part for part in kind.inputs} | ({"truth": kind.target} if self.has_truth else {})
 
     def _find_labeled(self, finished: Finished, relocate: bool) -> np.ndarray:
         """Which rows need no work. Labels whose images have moved are pointed to their new place."""
@@ -121,7 +124,7 @@ class Pool:
                 ]
                 if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:
                     raise UserError(
-                        f"{finished.root} holds labels for {'images' if part == 'image' else 'masks'} that "
+                        f"{finished.root} holds labels for {'true labels' if part == 'truth' else 'images'} that "
                         f"{self.location} lacks or that have changed, such as {listed(changed[:5])}. "
                         "Give the same pool, which may have grown, or name a new output."
                     )
@@ -148,9 +151,13 @@ class Pool:
 
 
 def _loose_row(entry: Entry) -> Row:
-    file = entry.image
+    spans = {"image": _loose_span(entry.image)} | ({"after": _loose_span(entry.after)} if entry.after else {})
+    return Row("", entry.name, 0, 0, entry.stamp(), spans)
+
+
+def _loose_span(file: File) -> Span:
     if not file.has_byte_range:
         raise UserError(f"{file.url} is compressed, so workers cannot share it. Run `labelmill pack` on it first.")
     if file.size > MAX_BYTES:
         raise UserError(f"{file} is larger than {MAX_BYTES:,} bytes. Move it away, or cut it into tiles.")
-    return Row("", entry.name, 0, 0, entry.stamp(), {"image": Span(file.url, file.offset, file.size, None)})
+    return Span(file.url, file.offset, file.size, None)

@@ -38,12 +38,13 @@ class RunRecord(Document):
 
     task: str
     classes: list[str]
-    shares: list[float]  # of each class, among the labelled pixels
+    shares: list[float]  # of each class, among the labels
     config: dict[str, Any]
     labeled: Pin
     unlabeled: list[Pin]
     val: Pin | None
     teacher: str | None = None  # the digest of a frozen teacher's weights
+    init: str | None = None  # and of those that the run started from
 
     def inputs(self) -> dict[str, Any]:
         """What a rerun must match. A data set may move, but not change."""
@@ -53,6 +54,7 @@ class RunRecord(Document):
             "--unlabeled": pools,
             "--val": self.val and str(self.val),
             "the digest of --teacher": self.teacher,
+            "the digest of --init": self.init,
             "classes": self.classes,
         }
 
@@ -69,7 +71,8 @@ class Checkpoint(BaseModel):
 class Score(BaseModel):
     step: int
     role: str  # student or teacher
-    score: float
+    score: float  # the main one
+    scores: dict[str, float] = {}  # all of them
 
 
 class RunState(Document):
@@ -99,6 +102,7 @@ class Rounds(Document):
     FILE = "rounds.json"
     FORMAT = "labelmill-rounds"
 
+    task: str
     defining: dict[str, Any]
     rounds: int
 

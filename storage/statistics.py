@@ -1,22 +1,25 @@
 """The tables of statistics on predictions. Labels have them for each shard, and a run for its validation set."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from .index import Row
+
 BINS = 100  # of confidence, 1% each, so that any threshold in whole percents is exact
 
 _COUNTS = pa.list_(pa.int32(), BINS)
 _NAMES = {"key": pa.string(), "name": pa.string()}
-_CLASS = {"class_id": pa.int16(), "class": pa.string()}
-_STATISTICS = {"pixels": pa.int64(), "confidence": pa.float32(), "entropy": pa.float32(), "histogram": _COUNTS}
+_CLASS = {"class_id": pa.int32(), "class": pa.string()}
+_STATISTICS = {"count": pa.int64(), "confidence": pa.float32(), "entropy": pa.float32(), "histogram": _COUNTS}
 COLUMNS = {
     "images": _NAMES | {"width": pa.int32(), "height": pa.int32()} | _STATISTICS,
     "classes": _NAMES | _CLASS | _STATISTICS,
     "embeddings": _NAMES | dict.fromkeys(("embedding", "thumbnail"), pa.list_(pa.float16())),
-    "truth": _NAMES | _CLASS | {"judged": _COUNTS, "correct": _COUNTS},  # where the images have true masks
+    "truth": _NAMES | _CLASS | {"judged": _COUNTS, "correct": _COUNTS},  # where the images have true labels
 }
 
 Statistics = dict[str, list[dict[str, Any]]]  # rows by kind of table
@@ -25,12 +28,13 @@ Statistics = dict[str, list[dict[str, Any]]]  # rows by kind of table
 class Record(NamedTuple):
     """What is stored for one image."""
 
-    members: dict[str, bytes]  # PNGs by part
+    members: dict[str, bytes]  # by part
     statistics: Statistics
 
 
-def named(statistics: Statistics, key: str, name: str) -> Statistics:
-    return {kind: [{"key": key, "name": name} | row for row in rows] for kind, rows in statistics.items()}
+def named(statistics: Statistics, image: Row) -> Statistics:
+    own = {"key": image.key, "name": image.name, "width": image.width, "height": image.height}
+    return {kind: [own | row for row in rows] for kind, rows in statistics.items()}
 
 
 def statistics_table(kind: str, images: Sequence[Statistics]) -> pa.Table:
@@ -43,6 +47,15 @@ def statistics_table(kind: str, images: Sequence[Statistics]) -> pa.Table:
         else:
             columns[name] = pa.array(values, form)
     return pa.table(columns)
+
+
+def first_kept(threshold: float) -> int:
+    """The lowest bin whose confidence reaches a threshold."""
+    return math.ceil(threshold * BINS - 1e-6)
+
+
+def bin_of(confidence: float) -> int:
+    return min(BINS - 1, int(confidence * BINS + 1e-6))
 
 
 def matrix(table: pa.Table, column: str) -> np.ndarray:

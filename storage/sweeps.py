@@ -9,6 +9,7 @@ class SweepRecord(Document):
     FILE = "sweep.json"
     FORMAT = "labelmill-sweep"
 
+    task: str
     defining: dict[str, Any]
     sizes: list[int]  # ascending, from 0 for labels alone
     seeds: list[int]

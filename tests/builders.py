@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -120,3 +121,9 @@ def weight_distance(ours, theirs):
     # Attention ignores the keys' bias, so its whole gradient is such noise.
     names = [name for name in theirs if name.startswith(("student", "teacher")) and "qkv.bias" not in name]
     return np.concatenate([(ours[name] - theirs[name]).abs().numpy().ravel() for name in names]).mean()
+
+
+def stand_in(function, widths=(8,)):
+    """A function in the place of a network."""
+    function.patch, function.encoder = 1, SimpleNamespace(widths=widths)
+    return function

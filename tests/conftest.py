@@ -1,10 +1,12 @@
 import os
 import uuid
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import servers
+import task_sources
 from builders import TINY, write_scenes
 from hypothesis import settings
 from labelmill import jobs
@@ -34,10 +36,10 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def pretrained():
-    from labelmill.models.catalog import ENCODERS, fetch_pretrained
+    from labelmill.models.catalog import fetch_pretrained
 
     try:
-        return fetch_pretrained(ENCODERS["dinov2-small"])
+        return fetch_pretrained("dinov2-small")
     except OSError:
         if os.environ.get("CI"):
             raise
@@ -88,3 +90,18 @@ def s3(s3_server, monkeypatch):
     with servers.Proxy(s3_server) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield SimpleNamespace(url=f"s3://{bucket}", bucket=bucket, client=client, proxy=proxy)
+
+
+@pytest.fixture(scope="session")
+def task_sets(tmp_path_factory):
+    """For a task's name: its labelled set, its pool in two shards, and its validation set. Read-only."""
+
+    @cache
+    def packed(task):
+        root = tmp_path_factory.mktemp(task)
+        for name, numbers in {"labeled": range(6), "unlabeled": range(10, 18), "val": range(20, 32)}.items():
+            source = task_sources.write(task, root / f"{name}-files", numbers)
+            jobs.pack(source, root / name, task=task, unlabeled=name == "unlabeled", shard_size=4)
+        return {name: root / name for name in ("labeled", "unlabeled", "val")}
+
+    return packed

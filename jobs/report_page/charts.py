@@ -70,7 +70,7 @@ def lines(axes: Axes, series: Series, x_label: str, colours: Sequence[str] = (),
 @_chart
 def reliability(axes: Axes, curves: Mapping[str, list[dict[str, Any]]], colours: Sequence[str]) -> None:
     for rows, colour in zip(curves.values(), colours, strict=True):
-        rows = [row for row in rows if row["pixels"] * 200 >= sum(row["pixels"] for row in rows)]
+        rows = [row for row in rows if row["count"] * 200 >= sum(row["count"] for row in rows)]
         axes.plot([row["confidence"] for row in rows], [row["accuracy"] for row in rows], ".-", color=colour)
     if len(curves) > 1:
         names = [printable(name)[:24] for name in curves]
@@ -80,7 +80,7 @@ def reliability(axes: Axes, curves: Mapping[str, list[dict[str, Any]]], colours:
 
 
 @_chart
-def scaling(axes: Axes, scores: Scores, reach: int | None) -> None:
+def scaling(axes: Axes, scores: Scores, reach: int | None, score: str) -> None:
     """The fitted law is drawn only where it supports a forecast, up to `reach`."""
     sizes, alone = [size for size in scores if size], float(np.mean(scores[0]))
     axes.axhspan(min(scores[0]), max(scores[0]), color=GREY, alpha=0.12, linewidth=0)
@@ -103,7 +103,7 @@ def scaling(axes: Axes, scores: Scores, reach: int | None) -> None:
         markersize=4,
         label="One run",
     )
-    axes.set(xscale="log", xlabel="Unlabelled images", ylabel="Validation mIoU")
+    axes.set(xscale="log", xlabel="Unlabelled images", ylabel=f"Validation {score}")
     ticks = sizes + ([reach] if reach else [])
     axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

@@ -3,23 +3,29 @@
 import numpy as np
 
 from ...pipeline.class_shares import VANISHED
+from ...pipeline.methods import METHODS
 from ...pipeline.model_files import ModelFile
-from ...pipeline.trust import Judged
+from ...pipeline.trust import validation_results
 from ...storage.errors import listed
 from ...storage.location import Location
+from ...storage.pictures import tint
 from ...storage.runs import Rounds, RunRecord
+from ...storage.tasks import KINDS
 from ..console import Result
 from ..inspection import inspect
-from ..run_results import read_metrics
+from ..run_results import read_metrics, score_of
 from . import Finding, Page, Section, Table, charts
-from .confidence import colour, commonest, confidence_sections
+from .confidence import commonest, confidence_sections
 
 
 def run_page(root: Location, record: RunRecord) -> Page:
     run = inspect(root)
     page = Page("Training report", root.url, findings=run_findings(run))
-    if run["miou"] is not None:
-        page.figures.append((f"{run['miou']:.1f}", "validation mIoU"))
+    kind = KINDS[record.task]
+    if run["best"]:
+        page.figures.append((f"{run[kind.score[0]]:.1f}", f"validation {kind.score[1]}"))
+    if "ap50" in run:
+        page.figures.append((f"{run['ap50']:.1f}", "AP50"))
     if "gain" in run:
         page.figures.append((f"{run['gain']['best']:+.1f}", "over labels alone"))
     seen = run["unlabeled_images"]["seen"]
@@ -30,13 +36,13 @@ def run_page(root: Location, record: RunRecord) -> Page:
         "class": ("Class", "{}"),
         "labeled_percent": ("Of the labels", "{:.2f}%"),
         "pseudo_percent": ("Of the late pseudo-labels", "{:.2f}%"),
-        "iou": ("Validation IoU", "{:.1f}"),
+        kind.class_score[0]: (f"Validation {kind.class_score[1]}", "{:.1f}"),
     }
-    colours = [colour(number) for number in range(len(record.classes))]
+    colours = [tint(number) for number in range(len(record.classes))]
     page.sections.append(Section("Classes", table=Table(columns, run["classes"], colours)))
     if run["best"] and (reference := ModelFile.open(root).reference):
-        judged = Judged.of(reference.tables["images"], reference.tables["truth"])
-        page.sections += confidence_sections(record.classes, judged, None)
+        judged = validation_results(reference.tables, kind.has_volumes, len(record.classes))
+        page.sections += confidence_sections(kind, record.classes, judged, None)
     settings = [{"key": key, "value": "auto" if value is None else value} for key, value in record.config.items()]
     page.sections.append(Section("Settings", table=Table({"key": ("Key", "{}"), "value": ("Value", "{}")}, settings)))
     return page
@@ -49,7 +55,8 @@ def rounds_page(root: Location, record: Rounds) -> Page:
     page.subject, done = root.url, len(result.get("rounds", ()))
     text = f"{max(0, done - 1)} of {record.rounds} rounds of self-training have finished."
     page.findings[:0] = [Finding(f"{text} This page shows {best.parent.name}.", done <= record.rounds), *_gain(result)]
-    columns = {"round": ("Round", "{}"), "miou": ("Validation mIoU", "{:.1f}"), "seconds": ("Training", "{:,.0f} s")}
+    key, title = score_of(result)
+    columns = {"round": ("Round", "{}"), key: (f"Validation {title}", "{:.1f}"), "seconds": ("Training", "{:,.0f} s")}
     page.sections.insert(
         0, Section("Rounds", "Round 0 is on labels alone.", table=Table(columns, result.get("rounds", [])))
     )
@@ -61,10 +68,11 @@ def run_findings(run: Result) -> list[Finding]:
     if run["steps"] < run["planned_steps"]:
         findings.append(Finding(f"The run has done {run['steps']:,} of its {run['planned_steps']:,} steps.", True))
     if run["best"]:
-        worst = sorted(run["classes"], key=lambda row: row["iou"])[: min(3, len(run["classes"]) // 2)]
-        weakest = listed(f"{row['class']} ({row['iou']:.0f})" for row in worst)
+        (key, title), (own, own_title) = score_of(run), KINDS[run["task"]].class_score
+        worst = sorted(run["classes"], key=lambda row: row[own])[: min(3, max(1, len(run["classes"]) // 2))]
+        weakest = listed(f"{row['class']} ({row[own]:.0f})" for row in worst)
         best = f"The best weights, the {run['best']['role']}'s at step {run['best']['step']:,}"
-        findings.append(Finding(f"{best}, score {run['miou']:.1f} mIoU. The lowest IoU: {weakest}."))
+        findings.append(Finding(f"{best}, score {run[key]:.1f} {title}. The lowest {own_title}: {weakest}."))
     else:
         findings.append(Finding("The run has not been validated, so nothing here says how accurate it is.", True))
     if run["method"] != "supervised":
@@ -86,7 +94,8 @@ def _gain(run: Result) -> list[Finding]:
         return []
     best, last = run["gain"]["best"], run["gain"]["last"]
     text = (
-        f"Against labels alone, the pool changed the best weights' mIoU by {best:+.1f}, and the last's by {last:+.1f}."
+        f"Against labels alone, the pool changed the best weights' {score_of(run)[1]} by {best:+.1f}, and the last's "
+        f"by {last:+.1f}."
     )
     return [Finding(f"{text} That is one seed; `labelmill scale` measures the noise.", best <= 0)]
 
@@ -102,26 +111,25 @@ def training_sections(root: Location, run: Result) -> list[Section]:
         }
         return {title: (own[0].to_numpy(), factor * own[1].to_numpy()) for title, own in columns.items() if own}
 
-    losses = {"loss_labeled": "Labelled", "loss_strong_1": "Pool", "loss_stored": "Pool"}
+    losses = {"loss_labeled": "Labelled"} | dict.fromkeys(METHODS[run["method"]].metrics[:1], "Pool")
+    key, title = score_of(run)
     figures = [charts.lines("Loss", series(losses), "Step", ylim=(0, None))]
     if val and len(set(val["step"].to_pylist())) > 1:
-        rows = val.select(["step", "role", "miou"]).to_pylist()
-        by_role = {role: [(r["step"], r["miou"]) for r in rows if r["role"] == role] for role in ("student", "teacher")}
+        rows = val.select(["step", "role", key]).to_pylist()
+        by_role = {role: [(r["step"], r[key]) for r in rows if r["role"] == role] for role in ("student", "teacher")}
         figures.append(
-            charts.lines("Validation mIoU", {k.title(): np.transpose(v) for k, v in by_role.items()}, "Step")
+            charts.lines(f"Validation {title}", {k.title(): np.transpose(v) for k, v in by_role.items()}, "Step")
         )
     if kept := series({"kept": "Kept", "confidence": "Confidence"}, 100):
         figures.append(charts.lines("Pseudo-labels (%)", kept, "Step", ylim=(0, 102)))
     if shares:
         steps, at = np.unique(shares["step"].to_numpy(), return_inverse=True)
         pixels = np.zeros((len(steps), len(run["classes"])))
-        np.add.at(pixels, (at, shares["class_id"].to_numpy()), shares["pixels"].to_numpy())
+        np.add.at(pixels, (at, shares["class_id"].to_numpy()), shares["count"].to_numpy())
         parts = np.array_split(np.arange(len(steps)), min(len(steps), 10, 2 + run["steps"] // 100))
         percents = 100 * np.array([pixels[part].sum(0) / pixels[part].sum() for part in parts])
         drawn, ends = commonest(pixels.sum(0)), [steps[part[-1]] for part in parts]
         curves = {run["classes"][n]["class"]: (ends, percents[:, n].clip(min=0.01)) for n in drawn}
         style = {"yscale": "log", "ylim": (None, 100)}
-        figures.append(
-            charts.lines("Share of the pseudo-labels (%)", curves, "Step", list(map(colour, drawn)), **style)
-        )
+        figures.append(charts.lines("Share of the pseudo-labels (%)", curves, "Step", list(map(tint, drawn)), **style))
     return [Section("Training", charts=figures)]

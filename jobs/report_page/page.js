@@ -1,7 +1,7 @@
-// The threshold slider. Each list of counts has one entry for each threshold: the pixels at or above it.
+// The threshold slider. Each list of counts has one entry for each threshold: the predictions at or above it.
 const slider = document.getElementById("slider");
 if (slider) {
-  const { all, classes } = JSON.parse(slider.dataset.counts);
+  const { all, classes, units } = JSON.parse(slider.dataset.counts);
   const input = slider.querySelector("input");
   const svg = slider.querySelector("svg");
   const ratio = (part, whole) => (whole ? (100 * part) / whole : null);
@@ -48,7 +48,7 @@ if (slider) {
     const body = slider.querySelector("tbody");
     slider.querySelector("output").textContent = (t / 100).toFixed(2);
     slider.querySelector(".verdict").textContent = [
-      all.pool && `This keeps ${percent(kept(all, t))} of the pool's pixels.`,
+      all.pool && `This keeps ${percent(kept(all, t))} of the pool's ${units}.`,
       all.judged && `On the validation set it keeps ${percent(coverage(all, t))}, of which ${percent(precision(all, t))} are right.`,
     ].filter(Boolean).join(" ");
     const [x, y] = place(points[t]);

@@ -1,17 +1,34 @@
 """Training methods, one file each. A method's file is named after it and defines `losses`."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...storage.tasks import KINDS
 
 if TYPE_CHECKING:
     from .method import Method
 
-# Each method with the metrics that it adds, which a run logs as null until its pool comes into use.
+
+class Traits(NamedTuple):
+    losses: tuple[str, ...]  # that it adds, which a run logs as null until its pool comes into use
+    tasks: tuple[str, ...]
+    represents: bool = False  # whether the network needs a representation head
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*(f"loss_{name}" for name in self.losses), "kept", "confidence"] if self.losses else []
+
+
+_MASKS = tuple(task for task, kind in KINDS.items() if kind.has_masks)
 METHODS = {
-    "unimatch-v2": ["loss_strong_1", "loss_strong_2", "kept", "confidence"],
-    "fixmatch": ["loss_strong_1", "kept", "confidence"],
-    "self-training": ["loss_stored", "kept", "confidence"],
-    "supervised": [],
+    "unimatch-v2": Traits(("strong_1", "strong_2"), (*_MASKS, "classification")),
+    "unimatch-v1": Traits(("strong_1", "strong_2", "perturbed"), (*_MASKS, "classification")),
+    "fixmatch": Traits(("strong_1",), (*_MASKS, "classification")),
+    "u2pl": Traits(("reliable", "contrast"), _MASKS, represents=True),
+    "augseg": Traits(("strong_1",), _MASKS),
+    "pseco": Traits(("view_1", "view_2"), ("detection",)),
+    "self-training": Traits(("stored",), tuple(KINDS)),
+    "supervised": Traits((), tuple(KINDS)),
 }
 
 

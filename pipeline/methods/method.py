@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..config import Fitted
 from ..hardware import Worker
@@ -17,10 +17,12 @@ class Step:
 
     config: Fitted
     batch: Batch
-    teacher: nn.Module
+    teacher: Any  # whichever network labels the pool
     worker: Worker
     log_prior: Tensor  # (K,) of the labelled set's class shares
     number: int = 0
+    task: Any = None  # the task's module of terms: see `Task.terms`
+    average: Any = None  # the student's moving average
     compiled: bool = False
     memory: dict[str, Tensor] = field(default_factory=dict)  # lasts from step to step, and is saved in checkpoints
     by_class: Tensor | None = None  # (unlabelled slots, K, 3) the pseudo-labels: count, kept, and summed confidence
@@ -30,19 +32,46 @@ class Step:
     def micro_batch(self) -> int:
         return self.worker.micro_batch(self.config.micro_batch, self.config.crop)
 
+    @property
+    def labeled_weight(self) -> float:
+        """So that a labelled crop weighs as much as it does in an even batch."""
+        return max(1, self.config.labeled_ratio) if self.config.uses_pool(self.number) else 1
+
+    @property
+    def unlabeled_weight(self) -> float:
+        config = self.config
+        return config.unlabeled_weight * (min(1, (self.number - config.burn_in) / config.ramp) if config.ramp else 1)
+
+    @property
+    def dropout_widths(self) -> list[int]:
+        """Of the maps that channel dropout acts on."""
+        return [self.average.head.width] if self.config.dropout == "classifier" else self.average.encoder.widths
+
+    def dropout(self, scale: Tensor | None, rows: slice) -> dict[str, Tensor]:
+        """The student's options for these rows of channel factors."""
+        if scale is None or self.config.dropout == "none":
+            return {}
+        return {"feature_scale" if self.config.dropout == "classifier" else "tap_scale": scale[rows]}
+
     def record(self, name: str, numerator: Tensor, denominator: Tensor) -> None:
         """Log a ratio whose two parts are summed over the workers."""
         self.ratios[name] = (numerator, denominator)
 
 
-class Term(NamedTuple):
-    """One named loss: `weight` · Σ `total` / Σ `divisor`, with both sums over all workers and micro-batches."""
+class Loss(NamedTuple):
+    """`weight` · Σ total / Σ `divisor`, with both sums over all workers and micro-batches."""
 
     name: str
     weight: float
     divisor: Tensor
+
+
+class Term(NamedTuple):
+    """One stream of images through the student, and the losses that come of it."""
+
+    losses: list[Loss]
     rows: int
-    total: Callable[[nn.Module, slice], Tensor]  # the summed loss of the student on these rows
+    total: Callable[[Any, slice], Tensor]  # each loss's sum over these rows
     together: int = 1  # rows that an order statistic needs in one pass
 
 

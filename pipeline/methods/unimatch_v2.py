@@ -8,20 +8,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...models.catalog import ENCODERS
-from ..segmentation.losses import labeled_term, strong_term
-from ..segmentation.pseudo_labels import pseudo_labels
 from .method import Step, Term
 
 
 def losses(step: Step) -> list[Term]:
-    guess = pseudo_labels(step)
-    width = ENCODERS[step.config.encoder].width
-    scale = step.worker.upload(list(complementary_dropout(step.batch.rngs, width, step.config.group)))
+    task, weight = step.task, step.unlabeled_weight
+    guess = task.pseudo_labels(step)
+    factors = complementary_dropout(step.batch.rngs, max(step.dropout_widths), step.config.group)
+    scale = step.worker.upload(list(factors))[:, None]  # the same for every map
     return [
-        labeled_term(step, weight=1 / 2),
-        strong_term("strong_1", step, guess, weight=1 / 4, scale=scale),
-        strong_term("strong_2", step, guess, weight=1 / 4, scale=2 - scale),
+        task.labeled_term(step, 1 / 2),
+        task.strong_term("strong_1", step, guess, weight / 4, scale),
+        task.strong_term("strong_2", step, guess, weight / 4, 2 - scale),
     ]
 
 

@@ -1,15 +1,16 @@
 """What labelling stores for one image: its mask, its confidence map, and its statistics."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ...storage.images import decode_plane, encode_png
-from ...storage.masks import IGNORE, PALETTE
+from ...storage.masks import PALETTE
 from ...storage.statistics import BINS, Record, Statistics
+from ...storage.targets import IGNORE
 from ..config import Config
+from ..records import tables
 from .predict import CONFIDENCE_STEPS, Prediction
 
 _PIXELS_AT_ONCE = 1 << 22  # bincount widens what it is given to 8 bytes a pixel
@@ -38,18 +39,10 @@ def statistics(prediction: Prediction, truth: bytes | None, classes: Sequence[st
             histogram += np.bincount(own, minlength=count * BINS).reshape(count, BINS)
         sums += [np.bincount(ids, weights, count) for weights in values]
 
-    (every, judged, correct), (confidence, entropy) = histograms.astype(np.int32), sums.tolist()
-    present = {n: {"class_id": n, "class": classes[n]} for n in np.flatnonzero(every.any(1)).tolist()}
-    tables = {
-        "images": [{"width": width, "height": height} | _means(sum(confidence), sum(entropy), every.sum(0))],
-        "classes": [names | _means(confidence[n], entropy[n], every[n].copy()) for n, names in present.items()],
-        "embeddings": [{"embedding": prediction.embedding, "thumbnail": prediction.thumbnail}],
-    }
-    if truth is not None:
-        tables["truth"] = [
-            names | {"judged": judged[n].copy(), "correct": correct[n].copy()} for n, names in present.items()
-        ]
-    return tables
+    pixels = histograms[0].sum(1)
+    sums[0] = (sums[0] + pixels / 2) / CONFIDENCE_STEPS  # half a step undoes the rounding down
+    ids = np.flatnonzero(pixels).tolist()
+    return tables(prediction, ids, histograms[: 1 if truth is None else 3, ids], sums[:, ids], classes)
 
 
 def _percent(confidence: np.ndarray) -> np.ndarray:
@@ -59,9 +52,3 @@ def _percent(confidence: np.ndarray) -> np.ndarray:
 def _reduced(plane: np.ndarray, scale: float) -> np.ndarray:
     size = [max(1, round(side * scale)) for side in plane.shape[::-1]]
     return plane if scale == 1 else np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BOX))
-
-
-def _means(confidence: float, entropy: float, histogram: np.ndarray) -> dict[str, Any]:
-    pixels = int(histogram.sum())
-    mean = (confidence / pixels + 0.5) / CONFIDENCE_STEPS  # half a step undoes the rounding down
-    return {"pixels": pixels, "confidence": mean, "entropy": entropy / pixels, "histogram": histogram}

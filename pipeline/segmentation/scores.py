@@ -7,7 +7,7 @@ import numpy as np
 
 from ...storage.images import decode_plane
 from ...storage.index import Sample
-from ...storage.masks import IGNORE
+from ...storage.targets import IGNORE
 
 
 def confusion(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
@@ -34,3 +34,10 @@ def scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
             for name, iou, pixels in zip(classes, ious, matrix.sum(1), strict=True)
         ],
     }
+
+
+def change_scores(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """Most pixels are unchanged, so only the IoU of all the others says much."""
+    own, changed = scores(matrix, classes), matrix.sum() - matrix[0, 0]
+    headline = {"changed_iou": float(100 * matrix[1:, 1:].sum() / max(1, changed))}
+    return headline | {"overall_accuracy": own["pixel_accuracy"], "miou": own["miou"], "classes": own["classes"]}

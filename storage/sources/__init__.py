@@ -1,29 +1,52 @@
 """Source formats. Each is a Layout in a file of its own, and a line in LAYOUTS."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..errors import UserError, listed, unknown
 from ..location import Location
+from ..tasks import KINDS
+from ..volumes import ENDINGS
 from .ade20k import Ade20k
+from .boxes import Boxes, empty_boxes
 from .cityscapes import Cityscapes
-from .classes import mask_rule
-from .coco import Coco
+from .class_folders import ClassFolders
+from .classes import mask_rule, name_rule
+from .coco import Coco, CocoBoxes
 from .files import Files
 from .folders import SiblingFolders, mask_lookalikes, plain_folders
+from .pairs import Pairs
 from .source import Entry, Layout, MaskFile, Request, Source
 from .split_lists import listed_entries
 from .tree import Tree
 from .voc import Voc
+from .voc_boxes import VocBoxes
+from .volumes import VolumeFolders
 from .webdataset import WebDataset
 
-LAYOUTS = (Cityscapes, Voc, Ade20k, SiblingFolders, Coco, WebDataset)  # the first that recognises the files reads them
+LAYOUTS = {  # the first that recognises the files reads them
+    "segmentation": (Cityscapes, Voc, Ade20k, SiblingFolders, Coco, WebDataset),
+    "change": (Pairs,),
+    "medical": (VolumeFolders,),
+    "classification": (ClassFolders,),
+    "detection": (CocoBoxes, VocBoxes),
+}
 _UNREADABLE = (".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".exr", ".dcm", ".psd")
 
 
-def open_source(location: Location, request: Request, any_split: bool = False) -> Source:
+def open_source(location: Location, request: Request, task: str, any_split: bool = False) -> Source:
     """Work out the format, choose the images, and find their annotations and classes."""
-    tree = Tree(location)
-    layout = next(filter(None, (kind.detect(tree, request) for kind in LAYOUTS)), None) or plain_folders(tree, request)
+    tree = Tree(location, ENDINGS) if KINDS[task].has_volumes else Tree(location)
+    # A pool that nothing chooses from needs no layout of labels, and may be too large to look for one in.
+    is_pool = request.unlabeled and any_split and not KINDS[task].has_masks
+    layout = None if is_pool else _detect(tree, request, task)
+    if layout is None and not KINDS[task].has_masks:
+        if not request.unlabeled and (request.masks or request.classes):
+            raise UserError(
+                f"{request.masks or location} holds no labels for {task}. Check the path, or pass --unlabeled."
+            )
+        layout = _detect(tree, request := replace(request, unlabeled=True, masks=None), "segmentation")
+    layout = layout or plain_folders(tree, request)
     names = None if any_split or request.split_list else _split(layout, request, location)
     wants_masks = not request.unlabeled and bool(request.masks or request.classes or request.maps or request.ignore)
     if request.split_list:
@@ -40,12 +63,17 @@ def open_source(location: Location, request: Request, any_split: bool = False) -
     if not source.count:
         raise UserError(f"{location} holds no images. Check the path.")
 
+    source.entries = layout.completed(source.entries)
     source.notes += layout.notes
     if tree.unopened:
         source.notes.append(f"{location} has loose images, so its archives are left out: {listed(tree.unopened)}.")
     if unreadable := [name for name in tree.others.containing(*_UNREADABLE) if name.lower().endswith(_UNREADABLE)]:
         source.notes.append(f"{len(unreadable)} files are in image formats that cannot be read: {listed(unreadable)}.")
     return source
+
+
+def _detect(tree: Tree, request: Request, task: str) -> Layout | None:
+    return next(filter(None, (kind.detect(tree, request) for kind in LAYOUTS[task])), None)
 
 
 def _pool(tree: Tree, layout: Layout, request: Request) -> Source:
@@ -64,14 +92,15 @@ def _checked(entries: list[Entry], layout: Layout, request: Request, wants_masks
     unmasked = [entry.name for entry in entries if entry.annotation is None]
     if unmasked and (wants_masks or len(unmasked) < len(entries)):
         raise UserError(
-            f"{len(unmasked)} of {len(entries)} images have no mask in {request.masks or location}: "
-            f"{listed(unmasked)}. Give each a mask of its name in --masks, name the labelled ones in a --list, "
+            f"{len(unmasked)} of {len(entries)} images have no {layout.label} in {request.masks or location}: "
+            f"{listed(unmasked)}. Give each its {layout.label}, name the labelled ones in a --list, "
             "or pass --unlabeled."
         )
     entries = _in_reading_order(entries)
     source = Source(layout.format, entries, len(entries), not unmasked, layout.stays_in_place)
     if annotations := [entry.annotation for entry in entries if entry.annotation]:
-        source.classes, source.rule = mask_rule(layout, annotations, request)
+        source.classes, source.rule = (mask_rule if layout.label == "mask" else name_rule)(layout, annotations, request)
+        source.notes += empty_boxes([own for own in annotations if isinstance(own, Boxes)])
     return source
 
 

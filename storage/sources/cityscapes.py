@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..errors import UserError
-from ..masks import IGNORE
+from ..targets import IGNORE
 from .lists import ClassList
 from .source import Annotation, Layout, MaskFile, Request
 from .tree import Tree
@@ -33,7 +33,7 @@ LABEL_IDS = {
 
 class Cityscapes(Layout):
     format = "cityscapes"
-    names_its_classes = True
+    names_its_classes = has_split_folders = True
 
     def __init__(self, tree: Tree, masks: Tree) -> None:
         self._found = tree.find(r"([^/]+)_leftImg8bit\.\w+", tree.images)
@@ -50,15 +50,9 @@ class Cityscapes(Layout):
         layout = cls(tree, Tree(request.masks) if request.masks else tree)
         return layout if layout._masks or not (request.masks or layout.notes) else None
 
-    def splits(self) -> list[str]:
-        return sorted({split for name in self.images if (split := self._split_of(name))})
-
-    def split(self, name: str) -> list[str]:
-        return [image for image in self.images if self._split_of(image) == name]
-
     def annotation(self, image: str) -> Annotation | None:
         file = self._masks.get(self._found[image][2])
-        return MaskFile(file) if file and self._split_of(image) != "test" else None  # the test masks are blank
+        return MaskFile(file) if file and self.split_of(image) != "test" else None  # the test masks are blank
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         raw = {isinstance(mask, MaskFile) and "_labelIds." in str(mask.file) for mask in annotations}
@@ -67,5 +61,5 @@ class Cityscapes(Layout):
         to_train_ids = dict.fromkeys(range(34), IGNORE) | {raw_id: n for n, raw_id in enumerate(LABEL_IDS.values())}
         return ClassList(list(LABEL_IDS), to_train_ids if raw.pop() else {}, {})
 
-    def _split_of(self, image: str) -> str | None:
-        return next((part for part in image.split("/") if part in ("train", "val", "test", "train_extra")), None)
+    def split_of(self, image: str) -> str:
+        return next((part for part in image.split("/") if part in ("train", "val", "test", "train_extra")), "")

@@ -8,6 +8,23 @@ from ..masks import IGNORE, MAX_CLASSES, MaskRule
 from .lists import ClassList, parse_classes, read_text
 from .source import Annotation, Layout, Request
 
+MAX_NAMED = 100_000  # classes of boxes or of whole images
+
+
+def name_rule(layout: Layout, annotations: Sequence[Annotation], request: Request) -> tuple[list[str], MaskRule]:
+    """For labels that name their class. `--classes` gives the order, and any that this source lacks."""
+    if request.maps or request.ignore:
+        raise UserError("--map and --ignore apply to the values in masks. Leave them out.")
+    file = request.classes
+    names = (parse_classes(read_text(file), file, False) if file else layout.classes(annotations)).names
+    ids = {name.casefold(): number for number, name in enumerate(names)}
+    if not 0 < len(ids) == len(names) <= MAX_NAMED:
+        raise UserError(
+            f"{file or 'The source'} has {len(names)} classes ({listed(names)}). It needs 1 to {MAX_NAMED:,}, whose "
+            "names differ in more than letter case."
+        )
+    return names, MaskRule(len(names), names=ids)
+
 
 def mask_rule(layout: Layout, annotations: Sequence[Annotation], request: Request) -> tuple[list[str], MaskRule]:
     if request.classes:
@@ -24,7 +41,7 @@ def mask_rule(layout: Layout, annotations: Sequence[Annotation], request: Reques
             colours[int(found[1][1:], 16)] = _class_id(found[2], names)
         else:
             values[int(found[1])] = _class_id(found[2], names)
-    return names, MaskRule(len(names) or MAX_CLASSES, values, colours)
+    return names, MaskRule(len(names) or MAX_CLASSES, values, colours, is_binary=layout.is_binary and len(names) == 2)
 
 
 def _matched(own: ClassList, names: list[str], request: Request) -> dict[int, int]:

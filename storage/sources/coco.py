@@ -1,19 +1,18 @@
-"""COCO's layout and its JSON documents, instance and panoptic."""
+"""COCO's layout and its JSON documents, for instance masks, panoptic masks or boxes."""
 
 import codecs
 import posixpath
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import msgspec
 
 from ..errors import UserError, listed
 from ..images import MAX_BYTES
-from ..masks import (
-    MAX_CLASSES,
-)
+from ..masks import MAX_CLASSES
 from .archives import File
+from .boxes import Boxes
 from .coco_masks import Instances, Panoptic
 from .folders import SPLIT_NAME
 from .lists import ClassList
@@ -23,6 +22,7 @@ from .tree import Finder, Tree, safe_name
 _ANNOTATIONS = re.compile(
     r"(?:.*/)?(?:(?:instances|panoptic)_(?!coco_categories)([^/]+)|_?annotations(?:\.coco)?)\.json"
 )
+_BOX = msgspec.json.Decoder(tuple[float, float, float, float], strict=False)
 _NO_OUTLINE = (b"", b"[]", b"null")
 
 
@@ -43,6 +43,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: int = -1
     iscrowd: int | bool = 0
     segmentation: msgspec.Raw = msgspec.Raw()  # left as text: parsed, COCO's outlines take gigabytes
+    bbox: msgspec.Raw = msgspec.Raw()
     file_name: str = ""
     segments_info: list[_Segment] | None = None
 
@@ -130,8 +131,6 @@ class Coco(Layout):
                 *self.notes,
                 f"{orphans} annotations in {file} belong to none of its images and are left out.",
             ]
-        is_panoptic = _is_panoptic(document)
-        pngs = Finder({n: f for n, f in self._masks.images.items() if is_panoptic and n.lower().endswith(".png")})
         finder, found, missing = Finder(self.images), {}, []
         for image in document.images:
             path = safe_name(image.file_name.lstrip("/"), str(file))
@@ -141,23 +140,10 @@ class Coco(Layout):
                 missing.append(path)
                 continue
             try:
-                if is_panoptic:
-                    (own,) = by_image[str(image.id)]
-                    png = pngs.files[pngs.one(safe_name(own.file_name, str(file)), str(file), self._masks.location)]
-                    found[names[0]] = Panoptic(
-                        file, png, {s.id: class_ids[s.category_id] for s in own.segments_info or ()}
-                    )
-                else:
-                    shapes = [
-                        (class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation))
-                        for a in by_image[str(image.id)]
-                    ]
-                    if any(text in _NO_OUTLINE for *_, text in shapes):
-                        raise ValueError("an object has a box and no segmentation")
-                    found[names[0]] = Instances(file, (image.width, image.height), shapes)
+                found[names[0]] = self._of_image(file, image, by_image[str(image.id)], class_ids)
             except (KeyError, ValueError) as error:
                 cause = f"the category {error} is not defined" if isinstance(error, KeyError) else error
-                raise UserError(f"{file} cannot give a mask for {path}: {cause}. Mend or remove it.") from error
+                raise UserError(f"{file} cannot give a {self.label} for {path}: {cause}. Mend or remove it.") from error
         if not found:
             raise UserError(f"None of the images that {file} names is in {self._tree.location}: {listed(missing)}.")
         if missing:
@@ -167,19 +153,53 @@ class Coco(Layout):
             ]
         return found
 
+    def _of_image(self, file: File, image: _Image, own: list[_Annotation], class_ids: dict[int, int]) -> Annotation:
+        if own and own[0].segments_info is not None:
+            (panoptic,), pngs = own, self._pngs
+            png = pngs.files[pngs.one(safe_name(panoptic.file_name, str(file)), str(file), self._masks.location)]
+            return Panoptic(file, png, {s.id: class_ids[s.category_id] for s in panoptic.segments_info or ()})
+        if self._is_panoptic:
+            raise ValueError("it has no annotation")
+        shapes = [(class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation)) for a in own]
+        if any(text in _NO_OUTLINE for *_, text in shapes):
+            raise ValueError("an object has a box and no segmentation (for boxes, pass --task detection)")
+        return Instances(file, (image.width, image.height), shapes)
+
+    @cached_property
+    def _pngs(self) -> Finder:
+        return Finder({name: file for name, file in self._masks.images.items() if name.lower().endswith(".png")})
+
     def _name_classes(self, document: _Document, file: File) -> dict[int, int]:
         """Category id to class id: in the order of the ids, after a background for instances."""
         categories = sorted(document.categories, key=lambda category: category.id)
         names = [category.name for category in categories]
-        first = 0 if _is_panoptic(document) or [name.strip("_").lower() for name in names[:1]] == ["background"] else 1
+        self._is_panoptic = any(annotation.segments_info is not None for annotation in document.annotations[:1])
+        first = 0 if self._is_panoptic or [name.strip("_").lower() for name in names[:1]] == ["background"] else 1
         self._names = ["background"] * first + names
         if len(self._names) > MAX_CLASSES:
             raise UserError(f"{file} has {len(names)} categories, and a mask holds {MAX_CLASSES} classes. Merge some.")
         return {category.id: number for number, category in enumerate(categories, first)}
 
 
-def _is_panoptic(document: _Document) -> bool:
-    return any(annotation.segments_info is not None for annotation in document.annotations[:1])
+class CocoBoxes(Coco):
+    label = "list of boxes"
+
+    def _of_image(self, file: File, image: _Image, own: list[_Annotation], class_ids: dict[int, int]) -> Annotation:
+        boxes = []
+        for annotation in own:
+            try:
+                left, top, width, height = _BOX.decode(annotation.bbox)
+            except msgspec.DecodeError:
+                raise ValueError("an object has no bbox of four numbers") from None
+            name = self._names[class_ids[annotation.category_id]]
+            boxes.append((name, (left, top, left + width, top + height), bool(annotation.iscrowd)))
+        return Boxes(file, (image.width, image.height), boxes)
+
+    def _name_classes(self, document: _Document, file: File) -> dict[int, int]:
+        categories = sorted(document.categories, key=lambda category: category.id)
+        self._names = list(dict.fromkeys(category.name for category in categories))
+        numbers = {name: number for number, name in enumerate(self._names)}
+        return {category.id: numbers[category.name] for category in categories}
 
 
 def _parse(file: File) -> _Document:

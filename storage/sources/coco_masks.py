@@ -9,7 +9,8 @@ from pycocotools import mask as rle
 
 from ..errors import UserError, listed
 from ..images import Header, opened
-from ..masks import IGNORE, Mask, MaskRule, align, counted, packed_colours, require_size, translate, values_in
+from ..masks import IGNORE, MaskRule, align, counted, packed_colours, require_size, translate, values_in
+from ..targets import Target
 from .archives import File
 
 
@@ -24,7 +25,7 @@ class Instances(NamedTuple):
     def identity(self) -> object:
         return self.file[:4]
 
-    def mask(self, rule: MaskRule, header: Header, image_name: str) -> Mask:
+    def target(self, rule: MaskRule, header: Header, image_name: str) -> Target:
         name = f"The annotation in {self.file}"
         if sorted(self.size) != sorted((header.width, header.height)):
             require_size(self.size, name, header, image_name)
@@ -59,7 +60,7 @@ class Panoptic(NamedTuple):
     def identity(self) -> object:
         return self.file[:4], self.png[:4]
 
-    def mask(self, rule: MaskRule, header: Header, image_name: str) -> Mask:
+    def target(self, rule: MaskRule, header: Header, image_name: str) -> Target:
         with opened(self.png.read()) as stored:
             rgb = np.asarray(align(stored.convert("RGB"), str(self.png), header, image_name))
         segments = packed_colours(rgb[..., ::-1])  # a segment's id is R + 256 G + 65536 B

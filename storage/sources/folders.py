@@ -45,11 +45,14 @@ class SiblingFolders(Folders):
     IMAGES: Sequence[str] = ("images", "imgs", "img", "img_dir")
     MASKS: Sequence[str] = ("masks", "mask", "labels", "label", "annotations", "annotation", "ann_dir", "gt")
     EXPECTED: Sequence[str] = ()  # other folders of pictures that belong to the format
+    has_split_folders = True
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, apart: Tree | None = None) -> None:
         self.tree, self._found = tree, tree.below(self.IMAGES)
         masks = {found[1] + found[2]: tree.images[name] for name, found in tree.below(self.MASKS).items()}
-        super().__init__({name: tree.images[name] for name in self._found}, masks)
+        super().__init__(
+            {name: tree.images[name] for name in self._found}, apart.unwrapped_images() if apart else masks
+        )
         self.note_left_out(
             tree, {*self.images, *tree.below([*self.MASKS, *self.EXPECTED])}, "the image and mask folders"
         )
@@ -62,25 +65,23 @@ class SiblingFolders(Folders):
     def relative(self, image: str) -> str:
         return self._found[image][1] + self._found[image][2]
 
-    def splits(self) -> list[str]:
-        return sorted({self._split_of(image) for image in self.images} - {""})
-
-    def split(self, name: str) -> list[str]:
-        return [image for image in self.images if self._split_of(image) == name]
-
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         found = [self.tree.others[name] for name in self.tree.find(r"(?:classes|class_names|labelmap)\.txt")]
         return parse_classes(read_text(found[0]), found[0]) if len(found) == 1 else super().classes(annotations)
 
-    def _split_of(self, image: str) -> str:
-        return next((part for part in reversed(image.split("/")[:-1]) if SPLIT_NAME.fullmatch(part)), "")
+    def split_of(self, image: str) -> str:
+        return split_folder(image)
+
+
+def split_folder(image: str) -> str:
+    return next((part for part in reversed(image.split("/")[:-1]) if SPLIT_NAME.fullmatch(part)), "")
 
 
 def plain_folders(tree: Tree, request: Request) -> Folders:
     images = tree.images if request.split_list else tree.unwrapped_images()
     if request.masks is None:
         return Folders(images, {})
-    masks = Tree(request.masks).unwrapped_images()
+    masks = Tree(request.masks, tree.endings).unwrapped_images()
     if request.masks == tree.location:  # side by side: a.jpg with a.png, or a.png with a_mask.png
         marked = {name: file for name, file in masks.items() if _MASK_ENDING.search(stem_of(name).lower())}
         masks = marked or {name: file for name, file in masks.items() if name.lower().endswith(".png")}
@@ -94,6 +95,6 @@ def mask_lookalikes(tree: Tree) -> list[str]:
     """Files whose names say that they are masks."""
     hints = ("mask", ".seg", "_seg.", "_label.", "_gt.", "label/", "labels/", "annotations/")
     in_folder = re.compile(r"(.*/)?(masks?|labels?|annotations)/.*\.(png|tiff?|bmp)", re.IGNORECASE)
-    by_ending = re.compile(r".*[._-](mask|seg|label|gt)\.(png|tiff?|bmp|npy|npz)", re.IGNORECASE)
+    by_ending = re.compile(r".*[._-](mask|seg|label|gt)\.(png|tiff?|bmp|npy|npz|nii|nii\.gz)", re.IGNORECASE)
     names = (name for files in (tree.images, tree.others) for name in files.containing(*hints))
     return [name for name in names if in_folder.fullmatch(name) or by_ending.fullmatch(name)]

@@ -8,6 +8,7 @@ from ..errors import UserError, listed
 from ..images import SUFFIXES
 from ..location import Location
 from ..masks import IGNORE, MAX_CLASSES, REFUSE
+from ..volumes import ENDINGS
 from .archives import File
 from .tree import safe_name
 
@@ -16,7 +17,8 @@ MAX_LINE = 8192
 
 _GAP = r"[\s,;|]"
 # Names may hold spaces and commas, so the first path ends at its suffix and not at a separator.
-_TWO_PATHS = re.compile(rf"""(.+?\.(?:{"|".join(SUFFIXES)}))["']?{_GAP}+["']?(.+)""", re.IGNORECASE)
+_ENDING = "|".join([*(rf"\.{suffix}" for suffix in SUFFIXES), *map(re.escape, ENDINGS)])
+_TWO_PATHS = re.compile(rf"""(.+?(?:{_ENDING}))["']?{_GAP}+["']?(.+)""", re.IGNORECASE)
 _TITLES = {"class", "classes", "name", "names", "image", "images", "file", "filename", "path"}
 _MORE_TITLES = {"id", "index", "value", "label", "labels", "mask", "masks", "color", "colour", "hex", "rgb"}
 _COLOUR_TITLES = {"r", "g", "b", "red", "green", "blue"}
@@ -50,6 +52,12 @@ def numbered_classes(count: int) -> list[str]:
     return [f"class_{number}" for number in range(count)]
 
 
+def named_classes(names: set[str]) -> ClassList:
+    """The classes that labels name, in order of name. One class may be spelt in several letter cases."""
+    spellings = {name.casefold(): name for name in sorted(names, reverse=True)}
+    return ClassList([spellings[name] for name in sorted(spellings)], {}, {})
+
+
 def read_text(file: Location | File) -> str:
     if (file.stat() if isinstance(file, Location) else file).size > MAX_LIST_BYTES:
         raise UserError(f"{file} is larger than {MAX_LIST_BYTES:,} bytes. Check that it is the right file.")
@@ -69,7 +77,7 @@ def parse_split(text: str, file: object) -> list[ListLine]:
     return lines
 
 
-def parse_classes(text: str, file: object) -> ClassList:
+def parse_classes(text: str, file: object, for_masks: bool = True) -> ClassList:
     """Each line is a class's name, perhaps with its stored value and perhaps with its colour. All lines are alike."""
     lines = [(origin, line) for origin, line in _lines(text, file) if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     names, colours = [], []
@@ -90,7 +98,7 @@ def parse_classes(text: str, file: object) -> ClassList:
     ignored = [n for n, number in enumerate(numbers) if number == IGNORE and names[n].lower() in _VOID]
     kept = [n for n in range(len(names)) if n not in ignored]
     ids = dict.fromkeys(ignored, IGNORE) | {line: number for number, line in enumerate(kept)}
-    if not 2 <= len(kept) <= MAX_CLASSES:
+    if for_masks and not 2 <= len(kept) <= MAX_CLASSES:
         raise UserError(
             f"{file} names {len(kept)} classes. Write 2 to {MAX_CLASSES}, one on each line, background included."
         )

@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 from ..errors import listed
 from ..images import Header
 from ..location import Location
-from ..masks import Mask, MaskRule
+from ..masks import MaskRule
+from ..targets import Target
 from .archives import File
 from .lists import ClassList
 from .tree import Tree
@@ -29,13 +30,13 @@ class Request:
 
 
 class Annotation(Protocol):
-    """Whatever a mask is made from."""
+    """Whatever a target is made from."""
 
     @property
     def identity(self) -> object:
         """A value whose text changes when the annotation does."""
 
-    def mask(self, rule: MaskRule, header: Header, image_name: str) -> Mask: ...
+    def target(self, rule: MaskRule, header: Header, image_name: str) -> Target: ...
 
 
 class MaskFile(NamedTuple):
@@ -46,7 +47,7 @@ class MaskFile(NamedTuple):
     def identity(self) -> object:
         return self.file[:4]
 
-    def mask(self, rule: MaskRule, header: Header, image_name: str) -> Mask:
+    def target(self, rule: MaskRule, header: Header, image_name: str) -> Target:
         return rule.read(self.data or self.file.read(), str(self.file), header, image_name)
 
 
@@ -54,30 +55,41 @@ class Entry(NamedTuple):
     name: str
     image: File
     annotation: Annotation | None = None
+    after: File | None = None  # the later date of a pair
 
     def stamp(self, rule_stamp: int = 0) -> int:
         """Changes when the entry's files or the rule for reading them do."""
-        return xxh3_64_intdigest(f"{self.image[:4]}{self.annotation and self.annotation.identity}".encode(), rule_stamp)
+        text = f"{self.image[:4]}{self.annotation and self.annotation.identity}{self.after or ()!r}"
+        return xxh3_64_intdigest(text.encode(), rule_stamp)
 
 
 class Layout:
     """How one format arranges images and annotations. Images are named as in the tree."""
 
     format: str
+    label = "mask"  # what an image needs, for messages
     stays_in_place = False  # whether its images are indexed where they lie
     names_its_classes = False  # whether the format fixes what the values in its masks mean
     has_masks = True
+    is_binary = False  # whether 255 in a mask is class 1
+    has_split_folders = False
     names_its_images = False  # whether a split is a list, which may leave images out
     images: Mapping[str, File]
     notes: Sequence[str] = ()
 
     def splits(self) -> list[str]:
         """The names of its parts, of which the user must choose one. Empty where it has none."""
-        return []
+        return sorted({self.split_of(image) for image in self.images} - {""}) if self.has_split_folders else []
 
     def split(self, name: str) -> list[str]:
         """The images of one of `splits`."""
-        return []
+        return [image for image in self.images if self.split_of(image) == name]
+
+    def split_of(self, image: str) -> str:
+        return ""
+
+    def completed(self, entries: Iterable[Entry]) -> Iterable[Entry]:
+        return entries
 
     def photographs(self) -> set[str]:
         return set(self.images)

@@ -11,12 +11,13 @@ from ..ahead import map_ahead
 from ..errors import UserError
 from ..images import SUFFIXES
 from ..location import Location
+from ..volumes import volume_stem
 from .archives import File, is_archive, members
 from .files import Files
 
 MAX_ARCHIVES = 100_000
 _HIDDEN = re.compile(r"/(\.|(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|lost\+found)/)")
-_IMAGE_ENDINGS = tuple(f".{suffix}" for suffix in SUFFIXES)
+IMAGE_ENDINGS = tuple(f".{suffix}" for suffix in SUFFIXES)
 
 
 class Tree:
@@ -25,8 +26,8 @@ class Tree:
     A folder without loose images stands for the archives at its top, as if they were all unpacked into it.
     """
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, endings: tuple[str, ...] = IMAGE_ENDINGS) -> None:
+        self.location, self.endings = location, endings
         self.images, self.others = Files(), Files()
         self._add(_list(location))
         archives = [file for name, file in self.others.items() if "/" not in name and is_archive(name)]
@@ -57,7 +58,7 @@ class Tree:
             for name, file in files:
                 if not name.isascii() and re.search("[\ud800-\udfff]", name):
                     raise UserError(f"{self.location} holds a file whose name is not UTF-8: {name!a}. Rename it.")
-                if is_image(name):
+                if name.lower().endswith(self.endings):
                     yield name, file
                 else:
                     self.others.add([(name, file)])
@@ -68,10 +69,10 @@ class Tree:
         named: dict[str, File] = {}
         for file in inside:
             name = safe_name(file.member.lstrip("/"), str(archive))
-            if not is_hidden(name) and named.setdefault(name, file) != file and is_image(name):
+            if not is_hidden(name) and named.setdefault(name, file) != file and name.lower().endswith(self.endings):
                 raise UserError(f"{archive} holds {name} twice, so it is unclear which is meant. Unpack it.")
         # Shards that number their samples from zero each get a folder, so that none hides another's images.
-        clashes = any(name.isprintable() and name in self.images for name in named if is_image(name))
+        clashes = any(name.isprintable() and name in self.images for name in named)
         prefix = f"{posixpath.basename(archive.url)}/" if clashes else ""
         self._add((prefix + name, file) for name, file in named.items())
 
@@ -108,12 +109,12 @@ def is_hidden(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_ENDINGS)
+    return name.lower().endswith(IMAGE_ENDINGS)
 
 
 def stem_of(name: str) -> str:
     """The relative name without its image suffix."""
-    return name.rpartition(".")[0] if is_image(name) else name
+    return name.rpartition(".")[0] if is_image(name) else volume_stem(name)
 
 
 def grouped(names: Iterable[str], by_base_name: bool = False) -> dict[str, list[str]]:

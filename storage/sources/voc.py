@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from .folders import SiblingFolders
+from .folders import SiblingFolders, split_folder
 from .lists import ClassList, parse_split, read_text
-from .source import Annotation
+from .source import Annotation, Layout
 from .tree import Finder, Tree
 
 CLASSES = [
@@ -14,24 +14,38 @@ CLASSES = [
 ]
 
 
-class Voc(SiblingFolders):
+class ListedSplits(Layout):
+    """Splits that text files in the source define. Without any, its folders do."""
+
+    tree: Tree
+    has_split_folders = True
+
+    def find_lists(self, pattern: str) -> None:
+        self._lists = {found[2]: self.tree.others[name] for name, found in self.tree.find(pattern).items()}
+        self.names_its_images = bool(self._lists)
+
+    def splits(self) -> list[str]:
+        return sorted(self._lists) or super().splits()
+
+    def split(self, name: str) -> list[str]:
+        if not self._lists:
+            return super().split(name)
+        finder, lines = Finder(self.images), parse_split(read_text(self._lists[name]), self._lists[name])
+        return [finder.one(line.image, line.origin, self.tree.location) for line in lines]
+
+    def split_of(self, image: str) -> str:
+        return split_folder(image)
+
+
+class Voc(ListedSplits, SiblingFolders):
     format = "voc"
-    names_its_images = True
     IMAGES = ("JPEGImages",)
     MASKS = ("SegmentationClass",)
     EXPECTED = ("SegmentationObject", "SegmentationClassAug", "SegmentationClassVisualization")
 
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)
-        lists = tree.find(r"ImageSets/Segmentation/([^/]+)\.txt")
-        self._lists = {found[2]: tree.others[name] for name, found in lists.items()}
-
-    def splits(self) -> list[str]:
-        return sorted(self._lists)
-
-    def split(self, name: str) -> list[str]:
-        finder, lines = Finder(self.images), parse_split(read_text(self._lists[name]), self._lists[name])
-        return [finder.one(line.image, line.origin, self.tree.location) for line in lines]
+        self.find_lists(r"ImageSets/Segmentation/([^/]+)\.txt")
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         own = super().classes(annotations)

@@ -183,7 +183,7 @@ def test_the_estimates_interval_covers_the_truth_over_random_splits(voc):
     rng, hits, errors = np.random.default_rng(0), [], []
     for _ in range(500):
         in_val = rng.permutation(len(table)) < 80
-        rows, pixels = in_val[judged.image], table["pixels"][~in_val].to_numpy(float)
+        rows, pixels = in_val[judged.image], table["count"][~in_val].to_numpy(float)
         val = Judged(judged.confidence, *(column[rows] for column in list(vars(judged).values())[1:]))
         confidence = np.average(judged.confidence[~in_val], weights=pixels)
         estimate = val.estimate_accuracy(confidence, pixels.sum() ** 2 / (pixels @ pixels))

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from builders import TINY, as_flags, put, run_cli, scene, write_scenes
@@ -53,7 +54,7 @@ def test_own_folders_to_exported_masks(tmp_path, monkeypatch):
         ("train --labeled x --out out --set treshold=0.9", "Did you mean 'threshold'"),
         ("train --labeled x --out out --set threshold=95", "Bad value '95' for the setting 'threshold'"),
         ("train --labeled x --out out --set lr=nan", "Bad value 'nan'"),
-        ("train --labeled x --out out --set crop=512", "Use crop=518"),
+        ("train --labeled x --out out --set encoder=dinov2-base --set crop=512", "Use crop=518"),
         ("train --labeled x --out out --set batch=1", "micro_batch=1"),
         ("train --labeled x --out out --set encoder=dinov2-smal", "Did you mean 'dinov2-small'"),
         ("train --labeled x --out out --set crop", "KEY=VALUE"),
@@ -113,7 +114,19 @@ def test_the_papers_recipes(name, pool, expected):
     config = Config.parse(read_recipe(f"unimatch-v2-{name}"), "train").fitted(Data(pool, 100))
     shared = {"ema": 0.996, "burn_in": 0, "lr": 5e-6, "head_lr_factor": 40, "threshold": 0.95, "encoder": "dinov2-base"}
     assert config.model_dump().items() >= (expected | shared).items()
-    assert len(RECIPES) == 4
+
+
+def test_recipes_lists_them_all_and_prints_each_as_a_file_that_train_reads(tmp_path):
+    listing = json.loads(call("recipes", "--json").stdout)["recipes"]
+    assert [row["recipe"] for row in listing] == list(RECIPES)
+    tasks = {"pseco-coco": "detection", "unimatch-v1-acdc": "medical"}
+    for name in RECIPES:
+        printed = read_recipe(put(tmp_path / "own.yaml", call("recipes", name).stdout))
+        assert printed == read_recipe(name)
+        config = Config.parse(printed, "train").fitted(Data(5000, 500, 100, tasks.get(name, "segmentation")))
+        assert name.startswith(config.method)
+        assert not any((config.probe, config.balance, config.steer, config.true_proposals))
+        assert f"`{name}`" in (Path(__file__).parents[2] / "docs/recipes.md").read_text()
 
 
 def test_recipes_as_people_type_them(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from labelmill import jobs
 from labelmill.jobs import UserError
-from labelmill.storage import exports
+from labelmill.storage import exports, pictures
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 
@@ -79,7 +79,7 @@ def test_it_resumes_and_never_overwrites(labels, tmp_path, monkeypatch):
 def test_overlays_tint_the_image(labels, sets, tmp_path):
     jobs.export(labels, tmp_path, format="overlay")
     image, mask = np.asarray(Image.open(sets.pictures / "100.jpg")), stored_planes(labels)["100.jpg"]
-    expected = 0.45 * image + 0.55 * np.frombuffer(exports.TINTS, np.uint8).reshape(-1, 3)[mask]
+    expected = 0.45 * image + 0.55 * np.frombuffer(pictures.TINTS, np.uint8).reshape(-1, 3)[mask]
     assert np.abs(np.asarray(Image.open(tmp_path / "100.jpg")) - expected).mean() < 6
 
 

@@ -44,7 +44,7 @@ def test_statistics_agree_with_the_stored_maps(labels):
     assert len(classes) == sum(len(np.unique(mask)) for mask in masks.values())
     for row in images + classes:
         own = percents[row["name"]][masks[row["name"]] == row["class_id"] if "class_id" in row else slice(None)]
-        assert row["pixels"] == own.size
+        assert row["count"] == own.size
         assert row["histogram"] == np.bincount(own.ravel(), minlength=100).tolist()
         assert own.mean() <= 100 * row["confidence"] <= own.mean() + 1
         assert 0 <= row["entropy"] <= np.log(3)

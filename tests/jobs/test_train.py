@@ -175,7 +175,7 @@ def test_the_kept_share_is_logged_and_a_stretch_at_zero_explained(sets, tmp_path
     jobs.train(**sets.inputs, out=tmp_path, steps=8, settings=TINY | {"burn_in": 0, "threshold": 1, "lr": 1e-6})
     log = capsys.readouterr().err
     assert log.count("kept 0%") == 8
-    assert "no pixel reaches threshold=1" in log
+    assert "no label reaches threshold=1" in log
 
 
 def test_corrupt_samples_are_replaced_and_listed_until_there_are_too_many(sets, tmp_path):
@@ -198,8 +198,8 @@ def test_data_sets_that_do_not_fit_are_refused(sets, tmp_path):
     options = write_scenes(tmp_path, 2)
     jobs.pack(tmp_path / "pictures", tmp_path / "other", **options | {"classes": put(tmp_path / "c.txt", "x\ny\nz")})
     for change, message in [
-        ({"labeled": sets.pool}, "has no masks"),
-        ({"val": sets.pool}, "no masks to score"),
+        ({"labeled": sets.pool}, "has no labels"),
+        ({"val": sets.pool}, "no labels to score"),
         ({"val": tmp_path / "other"}, "same --classes"),
         ({"unlabeled": tmp_path / "pictures"}, "labelmill pack"),
         ({"unlabeled": [], "settings": {"method": "fixmatch"}}, "needs a pool"),

@@ -3,7 +3,7 @@ import timm
 import torch
 from labelmill.models import attention
 from labelmill.models.catalog import ENCODERS
-from labelmill.models.encoder import Encoder, resample_positions
+from labelmill.models.dinov2 import Dinov2, resample_positions
 from labelmill.models.segmenter import Segmenter
 from labelmill.models.weights import ModelCard
 from torch.nn import functional as F
@@ -25,7 +25,7 @@ def count(module):
 def test_parameter_counts_are_the_published_ones_less_the_unused(size, encoder, head, per_class):
     with torch.device("meta"):
         network = Segmenter(ModelCard("segmentation", f"dinov2-{size}", list("abcdefg"), 518))
-    width, features = ENCODERS[f"dinov2-{size}"].width, per_class - 1
+    width, features = network.encoder.widths[0], per_class - 1
     mask_token, unused_residual_unit = width, 2 * (9 * features * features + features)
     assert count(network.encoder) == encoder - mask_token
     assert count(network.head) == head + 7 * per_class - unused_residual_unit
@@ -56,7 +56,7 @@ def test_every_parameter_gets_a_gradient():
 
 
 def test_pretrained_taps_match_timm(pretrained):
-    encoder = Encoder(ENCODERS["dinov2-small"])
+    encoder = Dinov2(ENCODERS["dinov2-small"])
     encoder.initialise(pretrained)
     reference = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True)
     image = torch.randn(1, 3, 518, 518, generator=torch.Generator().manual_seed(0))

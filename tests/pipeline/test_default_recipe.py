@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from builders import PLAIN
+from builders import PLAIN, stand_in
 from labelmill.jobs.settings import read_recipe
+from labelmill.pipeline import probe
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.loader import Batch
 from labelmill.pipeline.methods.method import Step
-from labelmill.pipeline.segmentation import probe, views
+from labelmill.pipeline.segmentation import views
 from labelmill.pipeline.segmentation.pseudo_labels import pseudo_labels
 from labelmill.pipeline.stability import agreement, stability
 from scipy.optimize import minimize
@@ -19,7 +20,7 @@ def test_a_long_run_is_the_published_one():
     data = Data(114_590, 518, 3697)
     published = Config.parse(read_recipe("unimatch-v2-coco"), "train").fitted(data)
     default = Config(encoder="dinov2-base", batch=16, min_steps=1, inference="whole").fitted(data)
-    assert default == published
+    assert default == published.model_copy(update={"adapt": True})
 
 
 def test_what_suits_short_runs_fades_with_steps_and_labels():
@@ -62,7 +63,9 @@ def test_a_drifting_teacher_is_steered_back(steer):
     ramp, memory = torch.linspace(-3, 3, 56).expand(2, 56, 56), {}
     for number in range(100):
         logits = torch.stack([0 * ramp, ramp - 3 * (number >= 20)], dim=1)
-        step = Step(config, Batch({}, view), lambda _, x=logits: x, Worker(ramp.device), torch.zeros(2), number)
+        step = Step(
+            config, Batch({}, view), stand_in(lambda _, x=logits: x), Worker(ramp.device), torch.zeros(2), number
+        )
         step.memory = memory
         share = pseudo_labels(step).target.float().mean()
     assert 0.1 < share < 0.25 if steer else share < 0.02

@@ -11,7 +11,7 @@ from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.learner import Learner
 from labelmill.pipeline.loader import Loader
 from labelmill.pipeline.monitor import Monitor
-from labelmill.pipeline.segmentation import views
+from labelmill.pipeline.segmentation import losses, views
 from labelmill.storage.dataset import Dataset
 from labelmill.storage.errors import UserError
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,11 +22,13 @@ CPU = Worker(torch.device("cpu"))
 def start(sets, worker=CPU, **settings):
     config = Config(**TINY | PLAIN | {"steps": 10, "burn_in": 0, "threshold": 0.3} | settings).fitted(Data(17, 45))
     torch.manual_seed(0)
-    network = Segmenter(ModelCard("segmentation", config.encoder, CLASSES, config.crop))
+    network = Segmenter(
+        ModelCard("segmentation", config.encoder, CLASSES, config.crop, represents=config.method == "u2pl")
+    )
     network.encoder.initialise()
     loader = Loader(Dataset.open(sets.labeled), [Dataset.open(sets.pool)], config, views.weak_view, worker)
     log_prior = torch.tensor([0.7, 0.2, 0.1], device=worker.device).log()
-    return Learner(network, config, worker, config.precision, bool(config.compile), log_prior), loader
+    return Learner(network, losses, config, worker, config.precision, bool(config.compile), log_prior), loader
 
 
 def trained(sets, steps=3, **settings):
@@ -39,9 +41,18 @@ def copy_of(learner):
     return {name: tensor.clone() for name, tensor in learner.state().items() if name != "loss_scale"}
 
 
-@pytest.mark.parametrize("ohem", [False, True])
-def test_micro_batch_keeps_the_global_batch(sets, ohem):
-    options = {"ohem": ohem, "ohem_threshold": 0.2, "ohem_min_kept": 500}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"ohem": True, "ohem_threshold": 0.2, "ohem_min_kept": 500},
+        {"dice": True},
+        {"method": "u2pl"},
+        {"method": "augseg"},
+    ],
+    ids=str,
+)
+def test_micro_batch_keeps_the_global_batch(sets, options):
     whole, one, three = (trained(sets, micro_batch=size, **options)[1] for size in (4, 1, 3))
     for expected, *others in zip(whole, one, three, strict=True):
         assert expected["kept"] > 0
@@ -106,7 +117,7 @@ def test_a_non_finite_gradient_changes_nothing_and_repeats_stop_the_run(sets):
     (learner, _), loader = trained(sets, steps=2), start(sets)[1]
     before, warnings = copy_of(learner), []
     monitor = Monitor(learner.config, CPU, [], warnings.append, loader.name_of, 1, print)
-    learner.student.head.classify[0].bias.register_hook(lambda gradient: gradient * torch.nan)
+    learner.student.head.finish[0].bias.register_hook(lambda gradient: gradient * torch.nan)
     for number, batch in enumerate(itertools.islice(loader.batches(2), 5), 2):
         monitor.add(number + 1, learner.step(number, batch), batch, 0, 0, None)
     torch.testing.assert_close(copy_of(learner), before, rtol=0, atol=0)
@@ -119,19 +130,21 @@ def test_a_frozen_encoder_stays_as_it_was_and_is_shared(sets):
     fresh, (learner, _) = start(sets)[0], trained(sets, freeze_encoder=True)
     torch.testing.assert_close(learner.student.encoder.state_dict(), fresh.student.encoder.state_dict(), rtol=0, atol=0)
     assert learner.teacher.encoder.vit.pos_embed is learner.student.encoder.vit.pos_embed
-    assert not torch.equal(learner.teacher.head.classify[2].weight, fresh.teacher.head.classify[2].weight)
+    assert not torch.equal(learner.teacher.head.classify.weight, fresh.teacher.head.classify.weight)
 
 
+@pytest.mark.parametrize("method", ["unimatch-v2", "unimatch-v1", "u2pl", "augseg"])
 @pytest.mark.parametrize(("precision", "kernel"), [("fp32", "scaled_dot_product"), ("bf16", "bmm")])
-def test_a_step_never_reads_from_the_device(sets, precision, kernel):
+def test_a_step_never_reads_from_the_device(sets, precision, kernel, method):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.overloadpacket.__name__
-            by_mask = name.startswith("index") and any(getattr(i, "dtype", None) == torch.bool for i in args[1])
+            by_mask = name in ("index", "index_put", "index_put_") and any(getattr(i, "dtype", None) == torch.bool for i in args[1])
             seen.add("boolean index" if by_mask else name)
             return function(*args, **kwargs or {})
 
-    learner, loader = start(sets, ohem=True, precision=precision, steer=True, balance=0.5, teacher_scale=1.5)
+    extras = {"ohem": True, "steer": True, "balance": 0.5, "teacher_scale": 1.5}
+    learner, loader = start(sets, method=method, precision=precision, **extras)
     batch, seen = next(loader.batches(0)), set()
     with Spy():
         learner.step(0, batch)
@@ -183,8 +196,9 @@ def test_compiled_blocks_follow_eager(sets):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_follows_the_cpu_without_synchronising(sets):
-    learner, loader = start(sets, Worker(torch.device("cuda", 0)), ohem=True)
+@pytest.mark.parametrize("method", ["unimatch-v2", "unimatch-v1", "u2pl", "augseg"])
+def test_a_gpu_follows_the_cpu_without_synchronising(sets, method):
+    learner, loader = start(sets, Worker(torch.device("cuda", 0)), ohem=True, method=method)
     batches = list(itertools.islice(loader.batches(0), 3))
     ratios = [learner.step(0, batches[0])]
     torch.cuda.set_sync_debug_mode("error")
@@ -192,5 +206,5 @@ def test_a_gpu_follows_the_cpu_without_synchronising(sets):
         ratios += [learner.step(number, batches[number]) for number in (1, 2)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    expected = [step["loss"] for step in trained(sets, ohem=True)[1]]
+    expected = [step["loss"] for step in trained(sets, ohem=True, method=method)[1]]
     assert [step["loss"][0].item() for step in ratios] == pytest.approx(expected, rel=0.02)

@@ -1,68 +1,103 @@
 """The method's worked examples."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from builders import PLAIN
+from builders import PLAIN, stand_in
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
 from labelmill.pipeline.hardware import Worker
-from labelmill.pipeline.learner import ema_decay, lr_factor
+from labelmill.pipeline.learner import ema_decay
 from labelmill.pipeline.loader import Batch
 from labelmill.pipeline.methods import load_method
 from labelmill.pipeline.methods.method import Step
 from labelmill.pipeline.methods.unimatch_v2 import complementary_dropout
-from labelmill.pipeline.segmentation import bands, views
+from labelmill.pipeline.optimizers import lr_factor
+from labelmill.pipeline.segmentation import bands, losses, views
 from labelmill.pipeline.segmentation.cross_entropy import cross_entropy, pixel_losses
-from labelmill.pipeline.segmentation.losses import ohem_weights
-from labelmill.pipeline.segmentation.scores import confusion, scores
+from labelmill.pipeline.segmentation.losses import dice_losses, ohem_weights
+from labelmill.pipeline.segmentation.scores import change_scores, confusion, scores
 
 
 def logits_for(first_class):
     return torch.stack([first_class, 1 - first_class], dim=1).log()
 
 
-def example_losses(method, monkeypatch):
-    boxes = iter([(slice(0, 1), slice(1, 2)), None, None, (slice(0, 1), slice(0, 1))])
+def example_losses(method, monkeypatch, **settings):
+    boxes = [(slice(0, 1), slice(1, 2)), None, None, (slice(0, 1), slice(0, 1))]
+    weak, masks = [[[0.99, 0.60]], [[0.02, 0.97]]], [[[0, 0]], [[0, 255]]]
+    return run_method(method, monkeypatch, weak, masks, boxes, slice(0, 2), **settings)
+
+
+def run_method(method, monkeypatch, weak, masks, boxes, rows, **settings):
+    """The student gives class 0 a probability of 0.8 on the strong views, and of 0.5 on all others."""
+    boxes, masks, scales = iter(boxes), torch.tensor(masks, dtype=torch.uint8), []
     monkeypatch.setattr(views, "draw_box", lambda side, rng: next(boxes))
-    monkeypatch.setattr(views, "recolour", lambda image, rng: image.float())
-    black = torch.zeros(2, 1, 2, 3, dtype=torch.uint8)
-    batch = Batch(
-        labeled={"image": black + 1, "mask": torch.zeros(2, 1, 2, dtype=torch.uint8)},
-        unlabeled={"image": black, "mask": torch.tensor([[[0, 0]], [[0, 255]]], dtype=torch.uint8)},
-        rngs=[np.random.default_rng(slot) for slot in range(2)],
-    )
-    scales = []
+    monkeypatch.setattr(views, "recolour", lambda image, rng: 0.0 * image)
+    images = torch.ones(*masks.shape, 3, dtype=torch.uint8)
+    rngs = [np.random.default_rng(slot) for slot in range(2)]
+    batch = Batch({"image": images, "mask": 0 * masks}, {"image": images, "mask": masks}, rngs)
 
-    def teacher(images):
-        return logits_for(torch.tensor([[[0.99, 0.60]], [[0.02, 0.97]]]))
-
-    def student(images, scale=None):
-        scales.append(scale)
+    def student(images, **dropout):
+        scales.append(dropout)
         return logits_for(torch.where(images[:, 0] > 0, 0.5, 0.8))
 
-    config = Config(method=method, batch=2, threshold=0.95, burn_in=0, **PLAIN).fitted(Data(10, 28))
-    step = Step(config, batch, teacher, Worker(torch.device("cpu")), torch.zeros(2))
-    terms = load_method(method)(step)
-    means = {term.name: float(term.total(student, slice(0, 2)) / term.divisor) for term in terms}
-    return means, sum(term.weight * means[term.name] for term in terms), scales
+    config = Config(method=method, batch=2, threshold=0.95, burn_in=0, **PLAIN, **settings).fitted(Data(10, 28))
+    teacher = stand_in(lambda images: logits_for(torch.tensor(weak)), widths=(4, 8))
+    teacher.head = SimpleNamespace(width=6)
+    step = Step(config, batch, teacher, Worker(torch.device("cpu")), torch.zeros(2), 0, losses, teacher)
+    terms = [(*term.losses, term) for term in load_method(method)(step)]
+    share = (rows.stop - rows.start) / 2
+    means = {loss.name: float(term.total(student, rows) / loss.divisor / share) for loss, term in terms}
+    return means, sum(loss.weight * means[loss.name] for loss, _ in terms), scales
+
+
+def test_unimatch_v1_loss(monkeypatch):
+    weak, boxes = [[[0.99, 0.60, 0.02]], [[0.50, 0.01, 0.50]]], [(slice(0, 1), slice(1, 2)), None, None, None]
+    means, total, scales = run_method("unimatch-v1", monkeypatch, weak, [[[0] * 3]] * 2, boxes, slice(0, 1))
+    expected = {"labeled": math.log(2), "strong_1": 1.14734, "strong_2": 0.61086, "perturbed": 0.46210}
+    assert (means, total) == (pytest.approx(expected, abs=1e-5), pytest.approx(0.68187, abs=1e-5))
+    assert scales[:3] == [{}] * 3
+    first, second = scales[3]["tap_scale"][0]
+    assert set(first.tolist()) == {0, 2}
+    assert not torch.equal(first, second)
+
+
+def test_the_ablations_are_settings(monkeypatch):
+    assert example_losses("unimatch-v2", monkeypatch, dropout="none")[2] == [{}] * 3
+    assert example_losses("unimatch-v2", monkeypatch, dropout="classifier")[2][1]["feature_scale"].shape == (2, 1, 6)
+    total = example_losses("unimatch-v2", monkeypatch, unlabeled_weight=3)[1]
+    assert total == pytest.approx((math.log(2) + 3 * (0.91629 + 0.14876) / 2) / 2, abs=1e-5)
+
+
+@pytest.mark.parametrize(("target", "expected"), [([0, 1], 0.12698), ([0, 255], 0.51207), ([255, 255], 0)])
+def test_dice_loss(target, expected):
+    loss = dice_losses(logits_for(torch.tensor([[[0.8, 0.4]]])), torch.tensor([[target]], dtype=torch.uint8), 1)
+    assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_change_scores():
+    result = change_scores(confusion(np.uint8([0, 0, 0, 0, 0, 1, 1, 1]), np.uint8([0, 0, 0, 0, 1, 0, 1, 1]), 2), "ab")
+    assert (result["changed_iou"], result["overall_accuracy"]) == (50, 75)
+    assert result["classes"][0]["iou"] == pytest.approx(400 / 6)
 
 
 def test_unimatch_v2_loss(monkeypatch):
     means, total, (labeled, first, second) = example_losses("unimatch-v2", monkeypatch)
     assert means == pytest.approx({"labeled": math.log(2), "strong_1": 0.91629, "strong_2": 0.14876}, abs=1e-5)
     assert total == pytest.approx(0.61284, abs=1e-5)
-    assert labeled is None
-    assert (first + second == 2).all()
-    assert not torch.equal(first, second)
+    assert labeled == {}
+    assert (first["tap_scale"] + second["tap_scale"] == 2).all()
+    assert not torch.equal(first["tap_scale"], second["tap_scale"])
 
 
 def test_fixmatch_has_one_view_and_no_dropout(monkeypatch):
     _, total, scales = example_losses("fixmatch", monkeypatch)
     assert total == pytest.approx((math.log(2) + 0.91629) / 2, abs=1e-5)
-    assert scales == [None, None]
+    assert scales == [{}, {}]
 
 
 def test_supervised_is_not_halved(monkeypatch):
@@ -94,6 +129,10 @@ def test_schedules():
     assert [ema_decay(step, 0.996) for step in (0, 1, 2, 249, 10**6)] == pytest.approx([0, 1 / 2, 2 / 3, 0.996, 0.996])
     assert ema_decay(248, 0.996) < 0.996
     assert [lr_factor(0, 100), lr_factor(50, 100)] == pytest.approx([1, 0.535887], abs=1e-6)
+    cosine = [0.03 * lr_factor(step, 2**20, "cosine") for step in (500_001, 1_048_001)]
+    assert cosine == pytest.approx([0.0237843, 0.0058749], abs=1e-7)
+    steps = [lr_factor(step, 180_000, "step", 500 / 180_000) for step in (0, 250, 500, 119_999, 120_000)]
+    assert steps == pytest.approx([0.001, 0.5005, 1, 1, 0.1])
 
 
 @pytest.mark.parametrize("classes", [5, 19])

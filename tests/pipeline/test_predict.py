@@ -23,7 +23,7 @@ def model(run):
 
 
 def predictor(model, **settings):
-    return predict.Predictor(*model, Config(precision="fp32", **settings), Worker(torch.device("cpu")))
+    return predict.MaskPredictor(*model, Config(precision="fp32", **settings), Worker(torch.device("cpu")))
 
 
 @torch.no_grad()

@@ -21,8 +21,8 @@ def test_precision_coverage_and_reliability_by_hand():
     assert held_out(*totals[:, 1], 95) == {"precision": None, "coverage": 0}
     assert held_out(*totals[:, 2], 0) == {"precision": None, "coverage": None}
     assert reliability(*totals[:, 0]) == [
-        {"confidence": 50.5, "accuracy": 40, "pixels": 10},
-        pytest.approx({"confidence": 98.5, "accuracy": 100 * 87 / 90, "pixels": 90}),
+        {"confidence": 50.5, "accuracy": 40, "count": 10},
+        pytest.approx({"confidence": 98.5, "accuracy": 100 * 87 / 90, "count": 90}),
     ]
 
 

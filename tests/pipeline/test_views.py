@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 from builders import COLOURS, encoded, scene
-from labelmill.pipeline.segmentation.views import cutmix, draw_box, recolour, weak_view
+from labelmill.pipeline.colours import recolour
+from labelmill.pipeline.segmentation.views import cutmix, draw_box, weak_view
 from labelmill.storage.index import Sample
 from PIL import Image
 

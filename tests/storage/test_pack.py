@@ -94,11 +94,11 @@ def test_changed_files_or_settings_are_refused_not_ignored(tmp_path):
 
 
 def test_an_interrupted_pack_continues(tmp_path, monkeypatch):
-    options, load = write_scenes(tmp_path, 9) | {"shard_size": 3}, packing.load_entry
+    options, load = write_scenes(tmp_path, 9) | {"shard_size": 3}, packing.load_image
     jobs.pack(tmp_path / "pictures", tmp_path / "whole", **options)
     with monkeypatch.context() as patch:
         patch.setattr(
-            packing, "load_entry", lambda entry, rule: 1 / 0 if entry.name == "007.jpg" else load(entry, rule)
+            packing, "load_image", lambda entry, rule: 1 / 0 if entry.name == "007.jpg" else load(entry, rule)
         )
         with pytest.raises(ZeroDivisionError):
             jobs.pack(tmp_path / "pictures", tmp_path / "cut", **options)

@@ -1,31 +1,30 @@
 """The warm start: a linear classifier on the pretrained encoder's last layer, to which the head then learns to add."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...models.catalog import PATCH
-from ...models.segmenter import Segmenter
-from ...storage.masks import IGNORE
-from ..config import Fitted
-from ..hardware import Worker
-from ..loader import Loader
-from ..sampling import Purpose
-from .pseudo_labels import teacher_bands
+from ..storage.targets import IGNORE
+from .classification.losses import teacher_logits
+from .config import Fitted
+from .hardware import Worker
+from .loader import Loader
+from .sampling import Purpose
+from .segmentation.pseudo_labels import teacher_bands
 from .views import channels_first
 
-CROPS = (192, 512)  # of each stream: an eighth of what the run will draw, within these bounds
 PATCHES = 30_000  # of each stream, that the classifier is fitted to
+MOST_VIEWS = 4  # of an image that gives only one feature
 DECAY = 2e-3
 ITERATIONS = 30
 UNSURE_SHARE = 0.4  # of each class's patches in the pool, which are left out
 POOL_BALANCE, SETTLED_BALANCE = 1.3, 0.6  # times `balance`: to label the pool, and once it has been learnt
 LEAST_COVERAGE = 0.5
 
-Views = Iterable[dict[str, Tensor]]
+View = dict[str, Tensor]
 
 
 class Patches(NamedTuple):
@@ -34,8 +33,42 @@ class Patches(NamedTuple):
     images: Tensor  # (distinct images, D) the mean feature of a crop of each
 
 
+class Targets(NamedTuple):
+    """How a task's views give the probe its targets."""
+
+    crops: tuple[int, int]  # of each stream: an eighth of what the run will draw, within these bounds
+    shares: Callable[[View, Sequence[int], int], Tensor]  # (B, cells, K), from the map's size and K
+    relabeled: Callable[[View, Any, Fitted, int], View]  # by a teacher, in passes of so many
+
+
+def _mask_shares(view: View, grid: Sequence[int], classes: int) -> Tensor:
+    side = view["mask"].shape[1] // grid[0]
+    masks = F.interpolate(view["mask"][:, None], (grid[0] * side, grid[1] * side), mode="nearest-exact")[:, 0]
+    cells = masks.unfold(1, side, side).unfold(2, side, side).flatten(3).flatten(1, 2).long()
+    counts = torch.zeros(*cells.shape[:2], IGNORE + 1, device=cells.device)
+    return counts.scatter_add_(2, cells, torch.ones_like(cells).float())[..., :classes] / side**2
+
+
+def _masks_by(view: View, teacher: Any, config: Fitted, each: int) -> View:
+    mask = view["mask"]
+    for some, rows, band in teacher_bands(teacher, channels_first(view["image"]), config.teacher_scale, each):
+        mask[some, rows] = torch.where(mask[some, rows] == IGNORE, IGNORE, band.max(1).indices)
+    return view
+
+
+def _classes_by(view: View, teacher: Any, config: Fitted, each: int) -> View:
+    return view | {"label": teacher_logits(teacher, channels_first(view["image"]), each).argmax(1)}
+
+
+MASKS = Targets((192, 512), _mask_shares, _masks_by)
+CLASSES = Targets(
+    (1024, 8192), lambda view, _, classes: F.one_hot(view["label"], classes)[:, None].float(), _classes_by
+)
+
+
 def warm_start(
-    network: Segmenter,
+    network: Any,
+    targets: Targets,
     teacher: nn.Module | None,
     loader: Loader,
     log_prior: Tensor,
@@ -44,14 +77,18 @@ def warm_start(
     warn: Callable[[str], None],
 ) -> None:
     """Fit the network's probe to the labels, and then again to those and the pool's pseudo-labels."""
-    least = min(CROPS[0], max(16, 2 * PATCHES // (config.crop // PATCH) ** 2))  # fewer large crops hold enough patches
-    crops = min(max(config.steps * config.batch // 8, least), CROPS[1])
+    fewest, most = targets.crops
+    if targets is MASKS:  # fewer large crops hold enough patches
+        fewest = min(fewest, max(16, 2 * PATCHES // (config.crop // 14) ** 2))
+    crops = min(max(config.steps * config.batch // 8, fewest), most)
     each = worker.micro_batch(config.micro_batch, config.crop)
 
     def patches(purpose: Purpose, labeler: nn.Module | None = None) -> Patches:
-        views = loader.first_views(purpose, crops, each)
+        count = crops if targets is MASKS else min(crops, MOST_VIEWS * loader.images(purpose))
+        views = loader.first_views(purpose, count, each)
+        views = (targets.relabeled(view, labeler, config, each) for view in views) if labeler else views
         with worker.autocast(worker.precision(config.precision)):
-            return describe(network, _labeled_by(labeler, views, config, each) if labeler else views, config, crops)
+            return describe(network, views, targets, config.seed, count)
 
     labeled = patches(Purpose.LABELED)
     if not len(labeled.features):
@@ -68,30 +105,21 @@ def warm_start(
     network.start_from(linear)
 
 
-def _labeled_by(teacher: nn.Module, views: Views, config: Fitted, each: int) -> Iterator[dict[str, Tensor]]:
-    for view in views:
-        mask = view["mask"]
-        for some, rows, band in teacher_bands(teacher, channels_first(view["image"]), config.teacher_scale, each):
-            mask[some, rows] = torch.where(mask[some, rows] == IGNORE, IGNORE, band.max(1).indices)
-        yield view
-
-
 @torch.no_grad()
-def describe(network: Segmenter, views: Views, config: Fitted, crops: int) -> Patches:
+def describe(network: Any, views: Iterable[View], targets: Targets, seed: int, crops: int) -> Patches:
     """A spread of each crop's patches, without those that are all ignored."""
-    features, targets, images, generator = [], [], {}, torch.Generator().manual_seed(config.seed)
+    features, shares, images, generator = [], [], {}, torch.Generator().manual_seed(seed)
     for view in views:
-        tokens = network.taps(channels_first(view["image"]))[-1].flatten(2).mT.float()
-        cells = view["mask"].unfold(1, PATCH, PATCH).unfold(2, PATCH, PATCH).flatten(3).flatten(1, 2).long()
-        counts = tokens.new_zeros(*cells.shape[:2], IGNORE + 1).scatter_add_(2, cells, torch.ones_like(cells).float())
-        for own, count, image in zip(tokens, counts[..., : network.classes], view["source"].tolist(), strict=True):
+        last = network.taps(channels_first(view["image"]))[-1]
+        tokens, cells = last.flatten(2).mT.float(), targets.shares(view, last.shape[2:], network.classes)
+        for own, share, image in zip(tokens, cells, view["source"].tolist(), strict=True):
             order = torch.randperm(len(own), generator=generator).to(own.device)
-            usable = order[count.sum(1)[order] > 0]
+            usable = order[share.sum(1)[order] > 0]
             features.append(own[usable[: PATCHES // crops]])
-            targets.append(count[usable[: PATCHES // crops]] / PATCH**2)
+            shares.append(share[usable[: PATCHES // crops]])
             if len(usable):
                 images[tuple(image)] = own[usable].mean(0)
-    return Patches(torch.cat(features), torch.cat(targets), torch.stack([*images.values()] or [torch.empty(0)]))
+    return Patches(torch.cat(features), torch.cat(shares), torch.stack([*images.values()] or [torch.empty(0)]))
 
 
 def coverage(labeled: Tensor, pool: Tensor) -> float:
@@ -114,7 +142,8 @@ def refit(labeled: Patches, features: Tensor, guesses: Tensor, log_prior: Tensor
 
 def fit(features: Tensor, targets: Tensor, log_prior: Tensor) -> nn.Linear:
     """Logistic regression by L-BFGS. It starts from the prior, where a class without any patch stays."""
-    mean, spread = features.mean(0), features.std(0, correction=0) + 1e-6
+    mean, spread = features.mean(0), features.std(0, correction=0)
+    spread = spread.clamp(min=0.1 * float(spread.mean()) + 1e-6)  # a channel that is mostly off must not be amplified
     inputs, targets = ((features - mean) / spread).T, (targets / targets.sum()).T.contiguous()
     weight = features.new_zeros(len(log_prior), len(mean), requires_grad=True)
     bias = features.new_zeros(len(log_prior), 1, requires_grad=True)

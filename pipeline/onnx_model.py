@@ -1,4 +1,4 @@
-"""A model as one ONNX graph, from an image of any size to its mask, windows included."""
+"""A model as one ONNX graph, from an image of any size to its class or its mask, windows included."""
 
 import json
 import logging
@@ -9,21 +9,40 @@ import onnx.inliner
 import onnxscript  # noqa: F401  torch's exporter needs it, and this import names it when it is missing
 import torch
 
-from ...models.catalog import PATCH
-from ...storage.errors import UserError
-from ..model_files import ModelFile
-from ..workers import load_network
-from .predict import most_whole_pixels
+from ..models.network import LEAST_SIDE
+from ..models.weights import ModelCard
+from ..storage.errors import UserError
+from ..storage.tasks import KINDS
+from .model_files import ModelFile
+from .segmentation.predict import most_whole_pixels
+from .workers import load_network
 
 OPSET = 20
 MOST_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 
-# `Predictor` in ONNX's text form. A whole image is the case of one window.
+_CLASS_GRAPH = """
+<ir_version: 10, opset_import: ["" : {opset}, "labelmill" : 1]>
+labelmill (uint8[height, width, 3] image) => (int64[1] class_id, float[1] confidence)
+<int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] size = {{{side}, {side}}}>
+{{
+    floats = Cast <to = 1> (image)
+    planes = Transpose <perm = [2, 0, 1]> (floats)
+    pixels = Unsqueeze (planes, zero)
+    fitted = Resize <mode = "linear", antialias = 1, axes = [2, 3]> (pixels, "", "", size)
+    logits = labelmill.network (fitted)
+    probabilities = Softmax <axis = 1> (logits)
+    class_id = ArgMax <axis = 1, keepdims = 0> (probabilities)
+    confidence = ReduceMax <keepdims = 0> (probabilities, one)
+}}
+"""
+
+# `MaskPredictor` in ONNX's text form. A whole image is the case of one window.
 _GRAPH = """
 <ir_version: 10, opset_import: ["" : {opset}, "labelmill" : 1]>
-labelmill (uint8[height, width, 3] image) => (uint8[height, width] mask, float[height, width] confidence)
+labelmill ({pixel}[height, width, {channels}] image) => (uint8[height, width] mask, float[height, width] confidence)
 <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] plane = {{2, 3}},
  int64[1] side = {{{side}}}, int64[1] stride = {{{stride}}}, int64[1] most_whole = {{{most_whole}}},
+ int64[1] least = {{{least}}}, int64[1] most = {{{most}}},
  int64[1] patch = {{{patch}}}, int64[1] half_patch = {{{half_patch}}}, float[1, 1, 1, 1] nothing = {{0}}>
 {{
     size = Shape <end = 2> (image)
@@ -36,7 +55,8 @@ labelmill (uint8[height, width, 3] image) => (uint8[height, width] mask, float[h
     window = Where (is_large, clipped, size)
     nudged = Add (window, half_patch)
     patches = Div (nudged, patch)
-    grid = Max (patches, one)
+    enough = Max (patches, least)
+    grid = Min (enough, most)
     input_size = Mul (grid, patch)
     last = Sub (size, window)
     past = Add (last, stride)
@@ -82,19 +102,27 @@ labelmill (uint8[height, width, 3] image) => (uint8[height, width] mask, float[h
 
 
 def onnx_model(file: ModelFile) -> bytes:
-    card, network = file.card, load_network(file)
+    card, kind, patch = file.card, KINDS[file.card.task], file.card.architecture.patch
+    if kind.target == "boxes":
+        raise UserError("A detector has no ONNX form. Use `labelmill label`, or `jobs.load` in Python.")
+    network = load_network(file)
+    is_fixed = card.inference == "resize" or card.architecture.is_fixed or not kind.has_masks
     if sum(parameter.numel() for parameter in network.parameters()) > MOST_PARAMETERS:
         raise UserError(f"{card.encoder} is too large for one ONNX file. Export a model up to dinov2-large.")
-    text = _GRAPH.format(
+    text = (_GRAPH if kind.has_masks else _CLASS_GRAPH).format(
         opset=OPSET,
         side=card.crop,
         stride=2 * card.crop // 3,
         most_whole=most_whole_pixels(card.inference, card.crop),
-        patch=PATCH,
-        half_patch=PATCH // 2,
+        patch=patch,
+        half_patch=patch // 2,
+        least=card.crop // patch if is_fixed else 1 if patch > 1 else LEAST_SIDE,
+        most=card.crop // patch if is_fixed else 1 << 30,
+        pixel="float" if kind.has_volumes else "uint8",
+        channels=card.channels,
         bilinear='mode = "linear", coordinate_transformation_mode = "align_corners", axes = [2, 3]',
     )
-    model, core = onnx.parser.parse_model(text), _traced(network)
+    model, core = onnx.parser.parse_model(text), _traced(network, card, is_fixed)
     # The weights stay at the top, where both loops can see them.
     names = [weight.name for weight in core.graph.initializer]
     model.graph.initializer.extend(core.graph.initializer)
@@ -108,13 +136,19 @@ def onnx_model(file: ModelFile) -> bytes:
     return model.SerializeToString()
 
 
-def _traced(network: torch.nn.Module) -> onnx.ModelProto:
-    sides = {axis: PATCH * torch.export.Dim(name) for axis, name in ((2, "rows"), (3, "columns"))}
+def _traced(network: torch.nn.Module, card: ModelCard, is_fixed: bool) -> onnx.ModelProto:
+    patch = card.architecture.patch
+    sides = {axis: patch * torch.export.Dim(name) for axis, name in ((2, "rows"), (3, "columns"))}
+    sides = sides if patch > 1 else dict.fromkeys(sides, torch.export.Dim.DYNAMIC)
+    size = (card.crop, card.crop) if is_fixed else (8 * patch, 11 * patch) if patch > 1 else (256, 352)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        example = (torch.zeros(1, 3, 8 * PATCH, 11 * PATCH),)
-        program = torch.onnx.export(network, example, dynamic_shapes=(sides,), opset_version=OPSET, verbose=False)
+        example, shapes = (torch.zeros(1, card.channels, *size),), None if is_fixed else (sides,)
+        try:
+            program = torch.onnx.export(network, example, dynamic_shapes=shapes, opset_version=OPSET, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError(f"torch cannot export {card.encoder} to ONNX for any size. Use `jobs.load`.") from error
     assert program is not None
     core = program.model_proto
     for node in core.graph.node:

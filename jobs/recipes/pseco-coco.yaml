@@ -1,0 +1,22 @@
+# 36.1 AP at 10%
+method: pseco
+adapt: false
+encoder: resnet50.tv_in1k
+frozen_share: 0.2
+crop: 800
+batch: 32
+labeled_ratio: 0.25
+steps: 180000
+burn_in: 5000
+ramp: 2000
+unlabeled_weight: 2
+rescale: 1.5
+optimizer: sgd
+lr: 0.01
+head_lr_factor: 1
+schedule: step
+warmup: 0.0028
+weight_decay: 1.0e-4
+ema: 0.999
+threshold: 0.5
+rois: 512

@@ -1,0 +1,22 @@
+# 74.4 mIoU at 1/8
+method: u2pl
+adapt: false
+encoder: resnet101s.gluon_in1k
+head: deeplabv3plus
+stride: 8
+crop: 769
+batch: 16
+epochs: 200
+optimizer: sgd
+lr: 0.01
+head_lr_factor: 1
+weight_decay: 5.0e-4
+ema: 0.99
+contrast_weight: 0.1
+anchors: 50
+negatives: 256
+queue: 30000
+ohem: true
+ohem_min_kept: 100000
+inference: window
+min_steps: 1

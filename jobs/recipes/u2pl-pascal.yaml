@@ -1,0 +1,20 @@
+# 73.7 mIoU with 366 labels
+method: u2pl
+adapt: false
+encoder: resnet101s.gluon_in1k
+head: deeplabv3plus
+stride: 8
+crop: 513
+batch: 16
+epochs: 80
+optimizer: sgd
+lr: 0.001
+head_lr_factor: 10
+weight_decay: 1.0e-4
+ema: 0.99
+contrast_weight: 0.1
+anchors: 50
+negatives: 256
+queue: 30000
+inference: whole
+min_steps: 1

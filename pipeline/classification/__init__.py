@@ -1,0 +1,1 @@
+"""Classification: views, terms, prediction and scores."""

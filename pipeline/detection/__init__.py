@@ -1,0 +1,1 @@
+"""Detection: views, losses, prediction and scores."""

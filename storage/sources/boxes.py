@@ -1,0 +1,54 @@
+"""An image's boxes, from any format, to its target."""
+
+import math
+from typing import NamedTuple
+
+from ..errors import UserError
+from ..images import Header
+from ..masks import MaskRule, require_size
+from ..targets import Box, Target, counts_in, encode_boxes
+from .archives import File
+
+Corners = tuple[float, float, float, float]
+
+
+class Boxes(NamedTuple):
+    file: File
+    size: tuple[int, int] | None  # the image's, as the annotation gives it
+    boxes: list[tuple[str, Corners, bool]]  # the class's name, the corners, and whether it is to be ignored
+
+    @property
+    def identity(self) -> object:
+        return self.file[:4]
+
+    def target(self, rule: MaskRule, header: Header, image_name: str) -> Target:
+        """Boxes are clipped to the image, and those with nothing left are dropped."""
+        name, size = f"The annotation in {self.file}", (header.width, header.height)
+        is_unturned = header.orientation > 4 and self.size == size[::-1] != size  # drawn on the stored pixels
+        if self.size and not is_unturned:
+            require_size(self.size, name, header, image_name)
+        kept = []
+        for label, corners, is_ignored in self.boxes:
+            if not all(map(math.isfinite, corners)):
+                raise UserError(f"{name} for {image_name} has a box that is not finite. Mend it.")
+            corners = _upright(corners, header) if is_unturned else corners
+            (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
+            if left < right and top < bottom:
+                kept.append(Box(rule.id_of(label, str(self.file)), (left, top, right, bottom), ignore=is_ignored))
+        return Target(data := encode_boxes(kept), counts_in("boxes", data))
+
+
+def empty_boxes(annotations: list[Boxes]) -> list[str]:
+    """A note, if there is reason for one."""
+    count = sum(box[0] == box[2] or box[1] == box[3] for own in annotations for _, box, _ in own.boxes)
+    return [f"{count} boxes have no area and are left out."] if count else []
+
+
+def _upright(corners: Corners, header: Header) -> Corners:
+    """EXIF's orientations 5 to 8 swap the axes, and then mirror none, one or both."""
+    y0, x0, y1, x1 = corners
+    if header.orientation in (6, 7):
+        x0, x1 = header.width - x0, header.width - x1
+    if header.orientation in (7, 8):
+        y0, y1 = header.height - y0, header.height - y1
+    return x0, y0, x1, y1

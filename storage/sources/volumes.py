@@ -1,0 +1,45 @@
+"""Folders of medical volumes: the Decathlon's and nnU-Net's layout, any other with masks, or HDF5 with its labels."""
+
+from ..errors import UserError
+from ..volumes import ENDINGS
+from .folders import SiblingFolders, plain_folders
+from .source import Annotation, Layout, MaskFile, Request
+from .tree import Tree
+
+
+class VolumeFolders(SiblingFolders):
+    format = "volumes"
+    IMAGES = ("imagesTr", "imagesVal", "imagesTs", *SiblingFolders.IMAGES)
+    MASKS = ("labelsTr", "labelsVal", "labelsTs", *SiblingFolders.MASKS)
+    _SPLITS = {"imagestr": "train", "imagesval": "val", "imagests": "test"}
+
+    @classmethod
+    def detect(cls, tree: Tree, request: Request) -> Layout | None:
+        if not tree.images:
+            raise UserError(f"{tree.location} holds no volumes ({', '.join(ENDINGS)}). Check the path.")
+        if request.masks is None and all(name.lower().endswith(ENDINGS[2:]) for name in tree.images):
+            return _WithLabels(tree)
+        return super().detect(tree, request) or plain_folders(tree, request)
+
+    def __init__(self, tree: Tree) -> None:
+        self._has_channels = all("_0000.nii" in name for name in tree.below(self.IMAGES))  # as nnU-Net names them
+        super().__init__(tree)
+
+    def relative(self, image: str) -> str:
+        return super().relative(image).replace("_0000.nii", ".nii") if self._has_channels else super().relative(image)
+
+    def split_of(self, image: str) -> str:
+        folders = (self._SPLITS.get(part.lower()) for part in image.split("/"))
+        return next(filter(None, folders), "") or super().split_of(image)
+
+
+class _WithLabels(Layout):
+    """HDF5 files, each with the arrays `image` and `label`."""
+
+    format = "hdf5"
+
+    def __init__(self, tree: Tree) -> None:
+        self.images = tree.images
+
+    def annotation(self, image: str) -> Annotation | None:
+        return MaskFile(self.images[image])
