@@ -18,9 +18,8 @@ from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.runs import Pin
 from ..storage.targets import decode_boxes
-from ..storage.volumes import volume_of, volume_stem
+from ..storage.volumes import HDF5, volume_of, volume_stem
 from .console import warn
-from .inspection import shared_rows, warn_of_overlap
 
 MEASURED_IMAGES = 200  # whose boxes choose a detector's crop
 
@@ -120,8 +119,20 @@ class Inputs:
             require_truth(val, self.task, labeled.manifest.classes, str(labeled.location))
             if val.manifest.model:
                 raise UserError(f"--val {val.location} holds a model's labels. Give a data set with true ones.")
-            for trained_on in (labeled, *self.pools):
-                (_require_other_volumes if val.manifest.kind.has_volumes else warn_of_overlap)(val, trained_on)
+
+    def held_out(self, dataset: Dataset) -> np.ndarray:
+        """The rows that a run must not train on, because it validates on the same images."""
+        if self.val is None:
+            return np.empty(0, int)
+        rows, overlap = dataset.rows_also_in(self.val), f"of {dataset.location} are also in --val {self.val.location}"
+        if dataset.manifest.kind.has_volumes:
+            _require_other_volumes(self.val, dataset, rows)
+        if len(rows) == len(dataset):  # which is no accident
+            warn(f"All {len(rows)} images {overlap}, so the scores are on training images, and not held-out ones.")
+            return rows[:0]
+        if len(rows):
+            warn(f"{len(rows)} images {overlap}, such as {dataset.name_of(int(rows[0]))}. They are not trained on.")
+        return rows
 
     def _data(self) -> Data:
         labeled = self.labeled
@@ -137,14 +148,14 @@ class Inputs:
         return data._replace(box_share=min((float(np.median(own)) for own in shares.values()), default=0))
 
 
-def _require_other_volumes(val: Dataset, trained_on: Dataset) -> None:
-    """A volume is on both sides if a slice is, or if they hold different slices under the volume's one name."""
-    slices: list[dict[str, set[str]]] = [{}, {}]
-    for own, dataset in zip(slices, (val, trained_on), strict=True):
-        for name in pa.concat_tables(dataset.tables(["name"]))["name"].to_pylist():
-            own.setdefault(volume_stem(volume_of(name)).rpartition("/")[2], set()).add(name.rpartition("/")[2])
-    split = [name for name, own in slices[0].items() if name in slices[1] and own.isdisjoint(slices[1][name])]
-    if split := split or list(dict.fromkeys(map(volume_of, val.names(shared_rows(val, trained_on)[:1000])))):
+def _require_other_volumes(val: Dataset, trained_on: Dataset, shared: np.ndarray) -> None:
+    """ACDC's slices come in files of their own, and show their volume only by its name."""
+    theirs, ours = (pa.concat_tables(own.tables(["name"]))["name"].to_numpy() for own in (val, trained_on))
+    cases = [
+        {volume_stem(name).rpartition("/")[2] for name in set(map(volume_of, own)) if name.lower().endswith(HDF5)}
+        for own in (theirs, np.delete(ours, shared))
+    ]
+    if split := sorted(set(map(volume_of, ours)) if len(shared) == len(ours) else cases[0] & cases[1]):
         raise UserError(
             f"--val {val.location} and {trained_on.location} both hold slices of {listed(split)}, so the scores would "
             "be too high. Pack each volume into only one of them."

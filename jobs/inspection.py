@@ -2,20 +2,17 @@
 
 from dataclasses import asdict
 
-import numpy as np
-
 from ..pipeline.model_files import ModelFile
 from ..storage.claims import running_job
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import DamagedError, UserError, listed
 from ..storage.generations import Packing
-from ..storage.index import HashLookup
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.runs import BASELINE, Rounds, RunRecord, RunState, file_digest
 from ..storage.sweeps import SweepRecord
 from ..storage.targets import IGNORED
-from .console import Result, skipped_fields, warn
+from .console import Result, skipped_fields
 from .forecasting import describe_sweep
 from .run_results import describe_classes, describe_gain, describe_rounds, describe_run, finished_run
 
@@ -102,26 +99,6 @@ def describe_dataset(dataset: Dataset) -> Result:
             for count in [manifest.counts.get(number, 0)]
         ],
     }
-
-
-def shared_rows(small: Dataset, large: Dataset) -> np.ndarray:
-    """Those of the first data set whose very bytes the second holds too."""
-    lookup, is_shared = HashLookup(np.concatenate(list(small.identities()))), np.zeros(len(small), bool)
-    for identities in large.identities():
-        rows = lookup.rows(identities)
-        is_shared[rows[rows >= 0]] = True
-    return np.flatnonzero(is_shared)
-
-
-def warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
-    """Two pools may share images freely. A labelled set might be used for validation."""
-    small, large = sorted((dataset, other), key=len)
-    if (small.is_labeled or large.is_labeled) and len(rows := shared_rows(small, large)):
-        warn(
-            f"{len(rows)} images of {small.location} also appear in {large.location}, such as "
-            f"{small.name_of(int(rows[0]))}. If one is a validation set and the other is trained on, its scores will "
-            "be too high."
-        )
 
 
 def _describe_labels(root: Location, job: LabelsRecord) -> Result:

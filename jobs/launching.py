@@ -39,6 +39,8 @@ def train_run(
     for pool in pools if config.method == "self-training" else ():
         _require_stored_labels(pool, inputs, config)
     check_workers(config.least_slots, config.group, workers or 1)
+    pools_used = [] if config.method == "supervised" else pools
+    left_out = [inputs.held_out(dataset) for dataset in (truth, *pools_used)]
     record = RunRecord(
         task=truth.manifest.task,
         classes=truth.manifest.classes,
@@ -59,15 +61,16 @@ def train_run(
             require_same(run, saved.config, config.defining("train"))
         watcher = Watcher(config, claim, stack, on_step)
         if state.step < config.steps or not (run / LAST).is_file():
-            pools = [] if config.method == "supervised" else pools
-            plan = Plan(config, inputs.card(config), run, truth, pools, held_out, teacher, inputs.init)
+            plan = Plan(config, inputs.card(config), run, truth, pools_used, held_out, left_out, teacher, inputs.init)
             record.save(run)
             if not state.checkpoints and not inputs.init:
                 plan.pretrained = inputs.pretrained or fetch_encoder(config.encoder, run)
             _launch(plan, workers, claim, watcher, is_nested=on_step is not None)
     start = state.step if watcher.start is None else watcher.start
     state = RunState.find(run) or state
-    result = describe_run(run, record, state) | {"classes": describe_classes(run, record, state)}
+    result: Result = describe_run(run, record, state) | {"classes": describe_classes(run, record, state)}
+    for stream, own in {"labeled_images": left_out[:1], "unlabeled_images": left_out[1:]}.items():
+        result[stream] |= {"held_out": count} if (count := sum(map(len, own))) else {}
     return result | {"resumed_from": start} | timing(began, 2 * config.batch * (config.steps - start))
 
 

@@ -16,7 +16,7 @@ from ..storage.tasks import KINDS
 from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, note, progress, timing, warn
-from .inspection import describe_dataset, warn_of_overlap
+from .inspection import describe_dataset
 
 MOST_NEIGHBOURS = 100
 VOLUME_BYTES_PER_SECOND = 30e6
@@ -87,7 +87,7 @@ def pack(
         note(f"The images are indexed where they lie, so keep the tars of {source}. --copy packs a copy instead.")
     for other in _neighbours(root):
         with suppress(OSError, UserError):  # another data set's damage is no concern of this command
-            warn_of_overlap(packed, other)
+            _warn_of_overlap(packed, other)
     summary = describe_dataset(packed)
     return {"format": found.format} | summary | {"resumed_from": found.count - todo} | timing(began, todo)
 
@@ -112,6 +112,16 @@ def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> i
         named = (f"the one from {generation.plan_of(s).entries[0].name} on ({why.reason})" for s, why in set_aside)
         raise UserError(f"{len(set_aside)} shards failed: {listed(named)}. Mend the cause and run the command again.")
     return todo
+
+
+def _warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
+    """Two pools may share images freely. A labelled set might be used for validation."""
+    small, large = sorted((dataset, other), key=len)
+    if (small.is_labeled or large.is_labeled) and len(rows := large.rows_also_in(small)):
+        warn(
+            f"{len(rows)} images of {large.location} also appear in {small.location}, such as "
+            f"{large.name_of(int(rows[0]))}. If one is a run's validation set, the run does not train on them."
+        )
 
 
 def _neighbours(root: Location) -> Iterator[Dataset]:

@@ -74,7 +74,7 @@ def describe_pool(pool: LabelledPool, threshold: float | None, precision: float 
     if isinstance(judged, str) or val is None:
         if precision is not None:
             raise UserError(f"--precision cannot be met. {judged}")
-        caveats.append(judged)
+        caveats.append(str(judged))
     else:
         held = describe_held_out(judged, job.classes, threshold, precision)
         result |= held | {"classes": [a | b for a, b in zip(result["classes"], held["classes"], strict=True)]}

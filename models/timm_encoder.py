@@ -103,7 +103,7 @@ class TimmEncoder(Encoder):
         model = _create(self._architecture, weights, **self._options)
         if self._is_pooled:
             return model
-        return FeatureGetterNet(model, tapped_blocks(len(model.feature_info)), norm=hasattr(model, "norm"))
+        return FeatureGetterNet(model, tuple(tapped_blocks(len(model.feature_info))), norm=hasattr(model, "norm"))
 
 
 def _can_dilate(architecture: Architecture, stride: int) -> bool:

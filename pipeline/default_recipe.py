@@ -99,9 +99,10 @@ def _medical(chosen: dict[str, Any], data: Data, short: float) -> dict[str, Any]
 
 
 def _classification(chosen: dict[str, Any], data: Data, short: float) -> dict[str, Any]:
-    """Pretrained encoders see little in a thumbnail until it is enlarged."""
-    views = {"crop": min(224, max(128, 4 * data.short_side)), "inference": None, "teacher_scale": 1}
-    return views | {"head_lr_factor": 10, "balance": 0, "steer": False, "threshold": round(0.95 - 0.15 * short, 2)}
+    """Pretrained encoders see little in a thumbnail until it is enlarged. A few labels soon spoil what they know."""
+    views = {"crop": 224, "inference": None, "teacher_scale": 1}
+    rates = {"lr": round(chosen["lr"] / 10**short, 8), "head_lr_factor": 40, "warmup": round(0.1 * short, 2)}
+    return views | rates | {"balance": 0, "steer": False, "threshold": round(0.95 - 0.15 * short, 2)}
 
 
 def _detection(chosen: dict[str, Any], data: Data, short: float) -> dict[str, Any]:

@@ -50,7 +50,16 @@ class Drawn(NamedTuple):
 class Feed:
     """The weak views of one stream: the labelled set, or the pools."""
 
-    def __init__(self, datasets: Sequence[Dataset], purpose: Purpose, config: Fitted, view: WeakView) -> None:
+    def __init__(
+        self,
+        datasets: Sequence[Dataset],
+        left_out: Sequence[np.ndarray],
+        purpose: Purpose,
+        config: Fitted,
+        view: WeakView,
+    ) -> None:
+        self._gaps = [rows - np.arange(len(rows)) for rows in left_out]  # how many kept rows come before each
+        self.sizes = [len(dataset) - len(rows) for dataset, rows in zip(datasets, left_out, strict=True)]
         self.datasets, self._purpose, self._config, self._view = datasets, purpose, config, view
         is_labeled = purpose == Purpose.LABELED
         parts = [part for part in datasets[0].manifest.parts if all(part in d.manifest.parts for d in datasets)]
@@ -59,7 +68,7 @@ class Feed:
         parts = [part for part in parts if part in wanted]
         self._spans = [SpanIndex(dataset, parts) for dataset in datasets]
         weights = None if is_labeled else config.pool_weights
-        self.stream = Stream([len(dataset) for dataset in datasets], weights, (config.seed, int(purpose)))
+        self.stream = Stream(self.sizes, weights, (config.seed, int(purpose)))
         is_cached = is_labeled and self._spans[0].total_bytes <= CACHED_BYTES
         self._sample = cache(self._read) if is_cached else self._read
         files = (
@@ -70,15 +79,16 @@ class Feed:
     def draw(self, step: int, slot: int, position: int) -> Drawn:
         config = self._config
         rng = slot_rng(config.seed, self._purpose, step, slot)
-        source, row = self.stream[position]
+        source, number = self.stream[position]
         dataset, bad = self.datasets[source], {}
         for _ in range(STAND_IN_TRIES):
+            row = number + int(self._gaps[source].searchsorted(number, "right"))
             try:
                 view = self._view(self._sample(source, row), config.crop, rng, config.rescale, config.mirror)
                 return Drawn((int(self._purpose), source, row), view, bad)
             except (BadImageError, DamagedError) as error:
                 reason = bad[f"{dataset.name_of(row)} in {dataset.location}"] = str(error)
-                row = int(rng.integers(len(dataset)))
+                number = int(rng.integers(self.sizes[source]))
         raise UserError(f"{dataset.location} gave only corrupt images ({reason}). Check it with `inspect --verify`.")  # type: ignore
 
     def _read(self, source: int, row: int) -> Sample:
@@ -87,12 +97,20 @@ class Feed:
 
 class Loader:
     def __init__(
-        self, labeled: Dataset, pools: Sequence[Dataset], config: Fitted, view: WeakView, worker: Worker
+        self,
+        labeled: Dataset,
+        pools: Sequence[Dataset],
+        config: Fitted,
+        view: WeakView,
+        worker: Worker,
+        left_out: Sequence[np.ndarray] = (),
     ) -> None:
+        """`left_out` has rows that are never drawn, for the labelled set and then each pool."""
+        left_out = left_out or [np.empty(0, int)] * (1 + len(pools))
         self._config, self._worker = config, worker
-        self._feeds = [Feed([labeled], Purpose.LABELED, config, view)]
+        self._feeds = [Feed([labeled], left_out[:1], Purpose.LABELED, config, view)]
         if pools:
-            self._feeds.append(Feed(pools, Purpose.UNLABELED, config, view))
+            self._feeds.append(Feed(pools, left_out[1:], Purpose.UNLABELED, config, view))
         self._threads = worker.cpus if all(feed.is_local for feed in self._feeds) else REMOTE_THREADS
 
     def name_of(self, sample: Reference) -> str:
@@ -100,7 +118,7 @@ class Loader:
         return self._feeds[stream].datasets[source].name_of(row)
 
     def images(self, purpose: Purpose) -> int:
-        return sum(map(len, self._feeds[purpose].datasets))
+        return sum(self._feeds[purpose].sizes)
 
     def draws(self, steps: int) -> tuple[int, int]:
         """How many labelled and unlabelled samples the first `steps` steps take, over all workers."""

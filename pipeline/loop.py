@@ -36,7 +36,7 @@ class Training:
         self._task = TASKS[plan.card.task]
         self._tell = tell if worker.rank == 0 else lambda event: False
         self._state = RunState.find(plan.run) or RunState()
-        self._loader = Loader(plan.labeled, plan.pools, plan.config, self._task.weak_view, worker)
+        self._loader = Loader(plan.labeled, plan.pools, plan.config, self._task.weak_view, worker, plan.left_out)
         self._learner = self._start_learner()
         if self._state.checkpoints:
             self._state.step = checkpoints.restore(plan.run, self._state, self._learner)

@@ -23,13 +23,12 @@ MOST_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 _CLASS_GRAPH = """
 <ir_version: 10, opset_import: ["" : {opset}, "labelmill" : 1]>
 labelmill (uint8[height, width, 3] image) => (int64[1] class_id, float[1] confidence)
-<int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] size = {{{side}, {side}}}>
+<int64[1] zero = {{0}}, int64[1] one = {{1}}>
 {{
     floats = Cast <to = 1> (image)
     planes = Transpose <perm = [2, 0, 1]> (floats)
     pixels = Unsqueeze (planes, zero)
-    fitted = Resize <mode = "linear", antialias = 1, axes = [2, 3]> (pixels, "", "", size)
-    logits = labelmill.network (fitted)
+    logits = labelmill.network (pixels)
     probabilities = Softmax <axis = 1> (logits)
     class_id = ArgMax <axis = 1, keepdims = 0> (probabilities)
     confidence = ReduceMax <keepdims = 0> (probabilities, one)
@@ -106,7 +105,8 @@ def onnx_model(file: ModelFile) -> bytes:
     if kind.target == "boxes":
         raise UserError("A detector has no ONNX form. Use `labelmill label`, or `jobs.load` in Python.")
     network = load_network(file)
-    is_fixed = card.inference == "resize" or card.architecture.is_fixed or not kind.has_masks
+    is_fixed = kind.has_masks and (card.inference == "resize" or card.architecture.is_fixed)
+    network = network if kind.has_masks else _Squaring(network, card.crop).eval()
     if sum(parameter.numel() for parameter in network.parameters()) > MOST_PARAMETERS:
         raise UserError(f"{card.encoder} is too large for one ONNX file. Export a model up to dinov2-large.")
     text = (_GRAPH if kind.has_masks else _CLASS_GRAPH).format(
@@ -136,8 +136,33 @@ def onnx_model(file: ModelFile) -> bytes:
     return model.SerializeToString()
 
 
+class _Squaring(torch.nn.Module):
+    """A classifier behind `squared`, whose filters ONNX lacks. They are products with their weights here."""
+
+    def __init__(self, network: torch.nn.Module, side: int) -> None:
+        super().__init__()
+        self.network, self._side = network, side
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        places = [torch.arange(length, dtype=torch.float32) for length in images.shape[2:]]
+        is_small = torch.maximum(places[0][-1], places[1][-1]) < self._side
+        rows, columns = (self._weights(own, is_small) for own in places)
+        return self.network((rows @ images @ columns.T).round().clamp(0, 255))
+
+    def _weights(self, places: torch.Tensor, is_small: torch.Tensor) -> torch.Tensor:
+        step = (places[-1] + 1) / self._side
+        centres = (torch.arange(self._side)[:, None] + 0.5) * step - 0.5
+        triangle = (1 - (centres - places).abs() / step.clamp(min=1)).relu()
+        taps = centres.floor() + torch.arange(-3, 5)
+        angles = torch.pi * (centres - taps).abs().clamp(min=1e-4)
+        is_source = torch.minimum(taps.relu(), places[-1])[..., None] == places
+        lanczos = ((angles.sin() * (angles / 4).sin() / angles**2)[..., None] * is_source).sum(1)
+        weights = torch.where(is_small, lanczos, triangle)
+        return weights / weights.sum(1, keepdim=True)
+
+
 def _traced(network: torch.nn.Module, card: ModelCard, is_fixed: bool) -> onnx.ModelProto:
-    patch = card.architecture.patch
+    patch = 1 if isinstance(network, _Squaring) else card.architecture.patch
     sides = {axis: patch * torch.export.Dim(name) for axis, name in ((2, "rows"), (3, "columns"))}
     sides = sides if patch > 1 else dict.fromkeys(sides, torch.export.Dim.DYNAMIC)
     size = (card.crop, card.crop) if is_fixed else (8 * patch, 11 * patch) if patch > 1 else (256, 352)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..models.weights import ModelCard
 from ..storage.dataset import Dataset
 from ..storage.location import Location
@@ -20,6 +22,7 @@ class Plan:
     labeled: Dataset
     pools: list[Dataset]
     val: Dataset | None
+    left_out: list[np.ndarray]  # the rows of the labelled set, and of each pool, that are in the validation set
     teacher: ModelFile | None = None  # a frozen one, in place of the EMA
     init: ModelFile | None = None  # the weights to start from
     pretrained: Location | None = None  # the encoder's first weights, where the workers can read them

@@ -17,7 +17,7 @@ from .segmentation.pseudo_labels import teacher_bands
 from .views import channels_first
 
 PATCHES = 30_000  # of each stream, that the classifier is fitted to
-MOST_VIEWS = 4  # of an image that gives only one feature
+FEW_VIEWS = 256  # where a view gives only one feature, an image is seen again only to make up this many
 DECAY = 2e-3
 ITERATIONS = 30
 UNSURE_SHARE = 0.4  # of each class's patches in the pool, which are left out
@@ -37,6 +37,7 @@ class Targets(NamedTuple):
     """How a task's views give the probe its targets."""
 
     crops: tuple[int, int]  # of each stream: an eighth of what the run will draw, within these bounds
+    refits: int  # on the pool's labels by the classifier before
     shares: Callable[[View, Sequence[int], int], Tensor]  # (B, cells, K), from the map's size and K
     relabeled: Callable[[View, Any, Fitted, int], View]  # by a teacher, in passes of so many
 
@@ -60,9 +61,9 @@ def _classes_by(view: View, teacher: Any, config: Fitted, each: int) -> View:
     return view | {"label": teacher_logits(teacher, channels_first(view["image"]), each).argmax(1)}
 
 
-MASKS = Targets((192, 512), _mask_shares, _masks_by)
+MASKS = Targets((192, 512), 1, _mask_shares, _masks_by)
 CLASSES = Targets(
-    (1024, 8192), lambda view, _, classes: F.one_hot(view["label"], classes)[:, None].float(), _classes_by
+    (2048, 8192), 4, lambda view, _, classes: F.one_hot(view["label"], classes)[:, None].float(), _classes_by
 )
 
 
@@ -84,7 +85,7 @@ def warm_start(
     each = worker.micro_batch(config.micro_batch, config.crop)
 
     def patches(purpose: Purpose, labeler: nn.Module | None = None) -> Patches:
-        count = crops if targets is MASKS else min(crops, MOST_VIEWS * loader.images(purpose))
+        count = crops if targets is MASKS else min(crops, max(FEW_VIEWS, loader.images(purpose)))
         views = loader.first_views(purpose, count, each)
         views = (targets.relabeled(view, labeler, config, each) for view in views) if labeler else views
         with worker.autocast(worker.precision(config.precision)):
@@ -99,8 +100,12 @@ def warm_start(
         if not is_given and coverage(labeled.images, pool.images) < LEAST_COVERAGE:
             warn("The pool looks unlike the labelled images, so it may teach little. `--baseline` measures how much.")
         elif is_given or len(labeled.images) <= crops // 2:  # else its own guesses would only dilute the labels
-            guesses = pool.targets if is_given else surest(linear(pool.features) - POOL_BALANCE * balance * log_prior)
-            linear, balance = refit(labeled, pool.features, guesses, log_prior), SETTLED_BALANCE * balance
+            for _ in range(1 if is_given else targets.refits):
+                guesses = (
+                    pool.targets if is_given else surest(linear(pool.features) - POOL_BALANCE * balance * log_prior)
+                )
+                linear = refit(labeled, pool.features, guesses, log_prior)
+            balance *= SETTLED_BALANCE
     linear.bias.sub_(balance * log_prior)
     network.start_from(linear)
 

@@ -15,8 +15,8 @@ def tables(
     every, *truth = histograms.astype(np.int32)
     names = [{"class_id": number, "class": classes[number]} for number in ids]
     rows = {
-        "images": [_means(*sums.sum(1).tolist(), every.sum(0))],
-        "classes": [own | _means(*sums[:, n].tolist(), every[n]) for n, own in enumerate(names)],
+        "images": [_means(sums.sum(1), every.sum(0))],
+        "classes": [own | _means(sums[:, n], every[n]) for n, own in enumerate(names)],
         "embeddings": [{"embedding": prediction.embedding, "thumbnail": prediction.thumbnail}],
     }
     if truth:
@@ -40,8 +40,8 @@ def listed_tables(
     return tables(prediction, ids, histograms, sums, classes)
 
 
-def _means(confidence: float, entropy: float, histogram: np.ndarray) -> dict[str, Any]:
+def _means(sums: np.ndarray, histogram: np.ndarray) -> dict[str, Any]:
     """An image in which nothing was found counts as surely empty."""
-    count = int(histogram.sum())
+    (confidence, entropy), count = sums.tolist(), int(histogram.sum())
     means = {"confidence": confidence / count, "entropy": entropy / count} if count else {"confidence": 1, "entropy": 0}
     return {"count": count, "histogram": histogram} | means

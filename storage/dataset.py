@@ -131,7 +131,13 @@ class Dataset:
     def identities(self) -> Iterator[np.ndarray]:
         """For each piece, a digest of each sample's inputs."""
         for table in self.tables([f"{part}_checksum" for part in self.manifest.kind.inputs]):
-            yield np.sum([column.to_numpy() for column in table.columns], axis=0, dtype=np.uint64)
+            yield np.asarray(sum(column.to_numpy() for column in table.columns))
+
+    def rows_also_in(self, other: "Dataset") -> np.ndarray:
+        """Those whose very bytes the other holds too. Memory grows with the other alone."""
+        lookup = HashLookup(np.concatenate(list(other.identities())))
+        pieces = zip(self.starts, self.identities(), strict=False)
+        return np.concatenate([start + np.flatnonzero(lookup.rows(own) >= 0) for start, own in pieces])
 
     def rows(self, numbers: Iterable[int], parts: Sequence[str]) -> Iterator[tuple[int, Row]]:
         """Some rows with their numbers, at the cost of reading the pieces that hold them."""

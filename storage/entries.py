@@ -51,7 +51,7 @@ def load_volume(entry: Entry, rule: MaskRule) -> list[Loaded] | str:
             targets = [counted(rule.ids(values.astype(int), str(labels.file))) for values in mask.slices]
     except (BadImageError, FileNotFoundError) as error:
         return _reason(part, error)
-    header = Header("npy", *volume.slices.shape[:0:-1], 1)
+    header = Header("npy", volume.slices.shape[2], volume.slices.shape[1], 1)
     return [
         Loaded(slice_name(entry.name, n), header, {"image": ("npy", values), "volume": ("volume.json", place)}, target)
         for n, ((values, place), target) in enumerate(zip(slices, targets, strict=True))

@@ -16,7 +16,8 @@ from xxhash import xxh3_64_hexdigest
 from .errors import BadImageError, UserError
 from .images import MAX_BYTES
 
-ENDINGS = (".nii.gz", ".nii", ".h5", ".hdf5")
+HDF5 = (".h5", ".hdf5")
+ENDINGS = (".nii.gz", ".nii", *HDF5)
 MAX_VOXELS = 1_000_000_000
 WINDOW = (0.5, 99.5)  # the percentiles of a volume that a network sees as black and white
 _ONE_SLICE = re.compile(r"(.+)_slice_(\d{1,4})(\.h5|\.hdf5)", re.IGNORECASE)  # as ACDC's training set comes
@@ -54,7 +55,7 @@ def volume_stem(volume: str) -> str:
 def read_volume(data: bytes, name: str, key: str) -> Volume:
     """`key` is the array of an HDF5 file. NIfTI is cut along its last axis, and HDF5 along its first."""
     try:
-        volume = _read_hdf5(data, name, key) if name.lower().endswith(ENDINGS[2:]) else _read_nifti(data)
+        volume = _read_hdf5(data, name, key) if name.lower().endswith(HDF5) else _read_nifti(data)
     except (OSError, EOFError, ValueError, KeyError, zlib.error) as error:
         raise BadImageError(f"not a whole volume ({error})") from error
     if volume.slices.dtype.kind not in "buif":
@@ -128,8 +129,8 @@ def _nifti_kind(start: bytes) -> Any:
 def _read_hdf5(data: bytes, name: str, key: str) -> Volume:
     h5py = _library("h5py")
     with h5py.File(io.BytesIO(data)) as file:
-        array = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
-        if not isinstance(array, h5py.Dataset) or array.is_virtual or array.external:  # those would read other files
+        array: Any = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
+        if type(array) is not h5py.Dataset or array.is_virtual or array.external:  # those would read other files
             raise UserError(
                 f"{name} holds no array '{key}'. It needs 'image', and 'label' unless you pass --unlabeled."
             )

@@ -39,11 +39,12 @@ def pretrained():
     from labelmill.models.catalog import fetch_pretrained
 
     try:
+        fetch_pretrained("resnet18.a1_in1k")
         return fetch_pretrained("dinov2-small")
     except OSError:
         if os.environ.get("CI"):
             raise
-        pytest.skip("needs DINOv2-S in the hub's cache; `make weights` fetches it")
+        pytest.skip("needs DINOv2-S and ResNet-18 in the hub's cache; `make weights` fetches them")
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ SETTINGS = {
     "medical": _SHARED | {"crop": 32, "lr": 1e-2},
     "classification": _SHARED | {"encoder": "tiny-untrained", "crop": 28, "lr": 2e-4},
     "detection": _SHARED
-    | {"encoder": "unet", "crop": 64, "rois": 16, "lr": 2e-4, "freeze_norm": True, "threshold": 0.05},
+    | {"encoder": "resnet18.a1_in1k", "crop": 64, "rois": 16, "lr": 2e-4, "batch": 2, "threshold": 0.05},
 }
 
 

@@ -13,7 +13,7 @@ from ...storage.statistics import Record, Statistics
 from ..config import Config
 from ..predictor import Predictor
 from ..records import listed_tables
-from ..views import resized
+from .views import squared
 
 
 class Prediction(NamedTuple):
@@ -26,7 +26,7 @@ class Prediction(NamedTuple):
 
 class ClassPredictor(Predictor):
     def prepare(self, image: np.ndarray) -> np.ndarray:
-        return resized(image, (self._card.crop, self._card.crop))
+        return squared(image, self._card.crop)
 
     def batch_size(self, height: int, width: int) -> int:
         return self._most if self._worker.is_gpu else min(self._most, 4 * super().batch_size(height, width))

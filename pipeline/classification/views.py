@@ -18,12 +18,19 @@ MOST_SHIFT = 0.125
 GREY = 127
 
 
+def squared(pixels: np.ndarray, side: int) -> np.ndarray:
+    """An encoder recognises an enlarged thumbnail far better for a sharp filter."""
+    if max(pixels.shape[:2]) <= side:
+        return cv2.resize(pixels, (side, side), interpolation=cv2.INTER_LANCZOS4)
+    return resized(pixels, (side, side))
+
+
 def weak_view(
     sample: Sample, crop: int, rng: np.random.Generator, rescale: float = 1, mirror: bool = True
 ) -> dict[str, np.ndarray]:
     """The whole image as a square. An unlabelled one has the `label` 0."""
     margin = int(MOST_SHIFT * crop)
-    image = resized(decode_pixels(sample.parts["image"]), (crop, crop))
+    image = squared(decode_pixels(sample.parts["image"]), crop)
     top, left = rng.integers(2 * margin + 1, size=2).tolist()
     image = cv2.copyMakeBorder(image, margin, margin, margin, margin, cv2.BORDER_REFLECT_101)
     return {

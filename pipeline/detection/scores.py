@@ -24,7 +24,8 @@ def scores(images: list[Scored], classes: Sequence[str]) -> dict[str, Any]:
     """Percentages, over the classes that have a true box."""
     images = sorted(images, key=lambda image: image[0])  # ties between scores go by order
     with redirect_stdout(io.StringIO()):
-        evaluation: Any = COCOeval(*(_coco([own[side] for own in images], len(classes)) for side in (1, 2)), "bbox")
+        truth, found = (_coco([own[side] for own in images], len(classes)) for side in (1, 2))
+        evaluation: Any = COCOeval(truth, found, "bbox")
         evaluation.params.areaRng, evaluation.params.maxDets = evaluation.params.areaRng[:1], [100]
         evaluation.evaluate()
         evaluation.accumulate()

@@ -83,7 +83,8 @@ def strong_term(name: str, step: Step, guess: PseudoLabels, weight: float, scale
     """On a fresh strong view. Its divisor counts the pixels that are not padding, sure or not."""
     group = step.config.group
     images, boxes = strong_view(channels_first(step.batch.unlabeled["image"]), step.batch.rngs, group)
-    return pixel_term(name, step, images, *(cutmix(own, boxes, group) for own in guess), weight, scale)
+    target, valid = (cutmix(own, boxes, group) for own in guess)
+    return pixel_term(name, step, images, target, valid, weight, scale)
 
 
 def weak_term(name: str, step: Step, guess: PseudoLabels, weight: float, scale: Tensor) -> Term:

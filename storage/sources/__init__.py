@@ -14,7 +14,7 @@ from .class_folders import ClassFolders
 from .classes import mask_rule, name_rule
 from .coco import Coco, CocoBoxes
 from .files import Files
-from .folders import SiblingFolders, mask_lookalikes, plain_folders
+from .folders import Folders, SiblingFolders, mask_lookalikes, plain_folders
 from .pairs import Pairs
 from .source import Entry, Layout, MaskFile, Request, Source
 from .split_lists import listed_entries
@@ -60,6 +60,10 @@ def open_source(location: Location, request: Request, task: str, any_split: bool
         ]
         wants_masks |= not request.unlabeled and layout.format == "folder"
         source = _checked(entries, layout, request, wants_masks, location)
+        if names is None and source.is_labeled and isinstance(layout, Folders):
+            used = {entry.annotation for entry in entries}
+            if unused := [name for name, file in layout.masks.items() if MaskFile(file) not in used]:
+                source.notes.append(f"{len(unused)} masks belong to no image and are left out: {listed(unused)}.")
     if not source.count:
         raise UserError(f"{location} holds no images. Check the path.")
 

@@ -31,6 +31,7 @@ _NUMBERED = [
     re.compile(r"(?P<name>.*\S) *[\t,;|:=]\s*(?P<number>\d{1,9})"),
     re.compile(r"(?P<name>.*\S) +(?P<number>\d{1,9})"),
 ]
+_FIELD_QUOTE = re.compile(r'"(?= *[,;|\t:=])|(?<=[,;|\t:=]) *"')
 _VOID = ("void", "ignore", "ignored", "unlabeled", "unlabelled", "__ignore__", "border")
 _TRIM = " \t\u00a0,;|\"'"
 
@@ -82,7 +83,7 @@ def parse_classes(text: str, file: object, for_masks: bool = True) -> ClassList:
     lines = [(origin, line) for origin, line in _lines(text, file) if not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     names, colours = [], []
     for origin, line in lines:
-        line = line.replace('"', "").removeprefix("- ")
+        line = _FIELD_QUOTE.sub("", line).replace('""', '"').removeprefix("- ").strip(_TRIM)
         found = _COLOUR_LAST.search(line) or _COLOUR_FIRST.search(line)
         names.append((line[: found.start()] + line[found.end() :]).strip(_TRIM) if found else line)
         colours.append(_colour(found, origin) if found else None)

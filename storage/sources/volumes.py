@@ -1,7 +1,7 @@
 """Folders of medical volumes: the Decathlon's and nnU-Net's layout, any other with masks, or HDF5 with its labels."""
 
 from ..errors import UserError
-from ..volumes import ENDINGS
+from ..volumes import ENDINGS, HDF5
 from .folders import SiblingFolders, plain_folders
 from .source import Annotation, Layout, MaskFile, Request
 from .tree import Tree
@@ -17,7 +17,7 @@ class VolumeFolders(SiblingFolders):
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
         if not tree.images:
             raise UserError(f"{tree.location} holds no volumes ({', '.join(ENDINGS)}). Check the path.")
-        if request.masks is None and all(name.lower().endswith(ENDINGS[2:]) for name in tree.images):
+        if request.masks is None and all(name.lower().endswith(HDF5) for name in tree.images):
             return _WithLabels(tree)
         return super().detect(tree, request) or plain_folders(tree, request)
 

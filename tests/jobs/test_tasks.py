@@ -28,7 +28,7 @@ FP32 = {"precision": "fp32"}
 
 
 @pytest.fixture(scope="module")
-def done(task_sets, tmp_path_factory):
+def done(task_sets, pretrained, tmp_path_factory):
     """For a task's name, a folder with a `run`, its `labels` of the pool, and its `val-labels`. Read-only."""
     folders = {}
 

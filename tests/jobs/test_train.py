@@ -210,6 +210,16 @@ def test_data_sets_that_do_not_fit_are_refused(sets, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_validation_images_in_the_pool_are_pointed_out(sets, tmp_path, capsys):
-    jobs.train(**sets.inputs | {"unlabeled": sets.val}, out=tmp_path, steps=1, settings=TINY)
-    assert "7 images of" in capsys.readouterr().err
+def test_validation_images_are_never_trained_on(sets, tmp_path, capsys, monkeypatch):
+    write_scenes(tmp_path, 3, first=300)
+    for number in (0, 3, 6):
+        shutil.copy(sets.val.parent / f"c/pictures/20{number}.jpg", tmp_path / f"pictures/{number}-copy.jpg")
+    jobs.pack(tmp_path / "pictures", tmp_path / "pool")
+    drawn, step = set(), Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, n, batch: (drawn.update(batch.samples), step(self, n, batch))[1])
+    result = jobs.train(**sets.inputs | {"unlabeled": tmp_path / "pool"}, out=tmp_path / "run", steps=6, settings=TINY)
+    names = [row["name"] for row in read_index(tmp_path / "pool")]
+    assert {names[row] for stream, _, row in drawn if stream} == {"300.jpg", "301.jpg", "302.jpg"}
+    assert result["unlabeled_images"] == {"seen": 3, "of": 6, "held_out": 3}
+    jobs.train(**sets.inputs | {"unlabeled": sets.val}, out=tmp_path / "same", steps=1, settings=TINY)
+    assert "All 7 images of" in capsys.readouterr().err

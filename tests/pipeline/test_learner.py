@@ -139,7 +139,9 @@ def test_a_step_never_reads_from_the_device(sets, precision, kernel, method):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.overloadpacket.__name__
-            by_mask = name in ("index", "index_put", "index_put_") and any(getattr(i, "dtype", None) == torch.bool for i in args[1])
+            by_mask = name in ("index", "index_put", "index_put_") and any(
+                getattr(i, "dtype", None) == torch.bool for i in args[1]
+            )
             seen.add("boolean index" if by_mask else name)
             return function(*args, **kwargs or {})
 

@@ -177,3 +177,14 @@ def test_max_bad_is_a_share(tmp_path, share):
     write_scenes(tmp_path, 1)
     with pytest.raises(UserError, match="is not a share"):
         jobs.pack(tmp_path / "pictures", tmp_path / "set", max_bad=share)
+
+
+def test_a_quote_inside_a_class_name_stays():
+    assert parse_classes('"0","12"" pipe"\n"1","valve"', "file").names == ['12" pipe', "valve"]
+
+
+def test_masks_without_an_image_are_named(tmp_path, capsys):
+    options = write_scenes(tmp_path, 3)
+    (tmp_path / "pictures/001.jpg").unlink()
+    assert jobs.pack(tmp_path / "pictures", tmp_path / "set", **options)["images"] == 2
+    assert "1 masks belong to no image and are left out: 001.png" in capsys.readouterr().err
