@@ -124,7 +124,7 @@ class Pool:
                 ]
                 if changed := [row.name for row, span in zip(labeled, spans, strict=True) if span is None]:
                     raise UserError(
-                        f"{finished.root} holds labels for {'true labels' if part == 'truth' else 'images'} that "
+                        f"{finished.root} was made from {'true labels' if part == 'truth' else 'images'} that "
                         f"{self.location} lacks or that have changed, such as {listed(changed[:5])}. "
                         "Give the same pool, which may have grown, or name a new output."
                     )

@@ -50,14 +50,18 @@ def test_accuracy_is_not_claimed_without_a_matching_validation(run, labels, sets
     alone = shutil.copy(run / "best.safetensors", tmp_path / "model.safetensors")
     jobs.label(alone, sets.pool, tmp_path / "alone")
     jobs.label(run, sets.pool, tmp_path / "flipped", settings={"flip": True})
-    for source, reason in ((tmp_path / "alone", "came without"), (tmp_path / "flipped", "flip"), (labels, "10 images")):
+    for source, reason in (
+        (tmp_path / "alone", "came without"),
+        (tmp_path / "flipped", "flip"),
+        (labels, "10 validation images"),
+    ):
         result = jobs.stats(source)
         assert result["estimated_accuracy"] is None
         assert reason in result["caveats"][0]
     jobs.label(run, sets.val, tmp_path / "val")
     for source, options, message in [
         (tmp_path / "flipped", {"val": tmp_path / "val"}, "Use the same"),
-        (tmp_path / "flipped", {"val": labels}, "no true masks"),
+        (tmp_path / "flipped", {"val": labels}, "no true labels"),
         (tmp_path / "alone", {"precision": 0.9}, "cannot be met"),
         (labels, {"precision": 95}, "as in 0.98"),
         (alone, {}, "run with --val"),
@@ -76,7 +80,7 @@ def test_mended_masks_are_never_judged_by_the_old_ones(run, tmp_path):
     assert stored(tmp_path / "labels", "truth") == stored(moved, "mask")
     put(tmp_path / "truth/001.png", scene(9)[1])
     jobs.pack(tmp_path / "pictures", tmp_path / "second", **options)
-    with pytest.raises(UserError, match=r"masks that .* have changed, such as 001\.jpg"):
+    with pytest.raises(UserError, match=r"true labels that .* have changed, such as 001\.jpg"):
         jobs.label(run, tmp_path / "second", tmp_path / "labels")
 
 
@@ -86,7 +90,7 @@ def test_a_models_masks_never_pass_for_the_truth(run, labels, sets, tmp_path):
     assert stored(tmp_path / "suspects", "mask") == stored(sets.val, "mask")
     assert jobs.inspect(tmp_path / "suspects", verify=True)["classes"] == jobs.inspect(sets.val)["classes"]
     assert jobs.eval(run, labels)["against"] == "model-made labels"
-    with pytest.raises(UserError, match="holds a model's masks"):
+    with pytest.raises(UserError, match="holds a model's labels"):
         jobs.train(labeled=sets.labeled, val=labels, out=tmp_path / "run", settings=TINY)
 
 
@@ -138,7 +142,7 @@ def test_a_selection_is_a_data_set_that_copies_nothing(labels, sets, tmp_path):
         ("new", {"by": "relaible"}, "Did you mean 'reliable'"),
         ("new", {"classes": "boxes"}, "Did you mean 'box'"),
         ("new", {"count": 2, "share": 0.5}, "either"),
-        ("new", {"by": "errors"}, "no true masks"),
+        ("new", {"by": "errors"}, "no true labels"),
         ("new", {"min_confidence": 0.99999}, "No image is left"),
     ]:
         with pytest.raises(UserError, match=message):

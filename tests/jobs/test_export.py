@@ -99,7 +99,7 @@ def test_pycocotools_reads_the_same_masks(labels, tmp_path):
 
 def test_a_coco_export_keeps_its_work_when_the_last_write_fails(labels, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("labelmill.jobs.exporting.coco_document", lambda *_: 1 / 0)
+        patch.setitem(exports.FORMATS, "coco", exports.FORMATS["coco"]._replace(document=lambda *_: 1 / 0))
         with pytest.raises(ZeroDivisionError):
             jobs.export(labels, tmp_path, format="coco")
     assert jobs.export(labels, tmp_path, format="coco")["resumed_from"] == 17
@@ -141,7 +141,7 @@ def test_onnx_gives_the_same_masks_at_any_size(run, tmp_path):
 
 
 def test_a_missing_extra_is_named(run, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "labelmill.pipeline.segmentation.onnx_model", raising=False)
+    monkeypatch.delitem(sys.modules, "labelmill.pipeline.onnx_model", raising=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(UserError, match="extra `onnx`"):
         jobs.export(run, tmp_path, format="onnx")

@@ -94,7 +94,7 @@ def test_other_models_settings_and_pools_never_mix(run, labels, sets, tmp_path):
         (tmp_path / "other", sets.pool, {}, "digest of the model's weights was"),
         (run, sets.pool, {"flip": True}, "flip was False and is now True"),
         (run, sets.val.parent / "c/pictures", {}, "lacks or that have changed"),
-        (run, sets.val, {}, "whether the pool has masks was False"),
+        (run, sets.val, {}, "whether the pool has true labels was False"),
         (run, sets.pool, {"crop": 56}, "not a setting of `label`"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -61,7 +61,7 @@ def test_a_pools_and_a_runs_report_work_and_keep_names_as_text(opened, sets, tmp
             f"About {jobs.stats(labels)['estimated_accuracy']:.1f}%" in page.locator("#findings li").first.inner_text()
         )
         assert NAME in page.locator("figcaption b").all_inner_texts()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [120] * 6
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [720] * 6
         for threshold in (40, 60):
             page.locator("#slider input").fill(str(threshold))
             expected = jobs.stats(labels, threshold=threshold / 100)["classes"][0]
@@ -76,7 +76,9 @@ def test_a_pools_and_a_runs_report_work_and_keep_names_as_text(opened, sets, tmp
 @pytest.mark.parametrize(("span", "expected"), [(6, "would add"), (0, "No forecast")])
 def test_a_sweeps_report(opened, tmp_path, monkeypatch, span, expected):
     rng, sizes = np.random.default_rng(0), [0, 1000, 4000, 16_000, 64_000]
-    SweepRecord(defining={"--equal-epochs": False}, sizes=sizes, seeds=[0, 1, 2]).save(Location(str(tmp_path)))
+    SweepRecord(task="segmentation", defining={"--equal-epochs": False}, sizes=sizes, seeds=[0, 1, 2]).save(
+        Location(str(tmp_path))
+    )
     run = {"steps": 40_000, "batch": 8, "device_seconds": 7200, "config": {"burn_in": 0}}
     runs = {
         (size, seed): run | {"last_miou": {"teacher": rng.normal(60 + span - span * (1 + size / 2000) ** -0.5, 0.2)}}
