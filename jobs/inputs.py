@@ -18,7 +18,7 @@ from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.runs import Pin
 from ..storage.targets import decode_boxes
-from ..storage.volumes import HDF5, volume_of, volume_stem
+from ..storage.volumes import place_of, volume_of, volume_stem
 from .console import warn
 
 MEASURED_IMAGES = 200  # whose boxes choose a detector's crop
@@ -58,13 +58,17 @@ class Inputs:
         if init:
             if asked.encoder not in (None, init.card.encoder):
                 raise UserError(f"--init {init.location} has the encoder {init.card.encoder}. Leave `encoder` out.")
-            implied |= {"encoder": init.card.encoder, "head": init.card.head}
-            if has_classes(init.card, labeled.manifest.classes):
+            implied |= {"encoder": init.card.encoder, "head": init.card.head, "stride": init.card.stride}
+            implied["crop"] = init.card.crop if init.card.architecture.is_fixed else None
+            if has_classes(init.card, labeled.manifest.classes) and init.card.task == self.task:
                 implied["probe"] = init.card.probe
-        asked = asked.model_copy(update={key: value for key, value in implied.items() if getattr(asked, key) is None})
+        asked = asked.model_copy(
+            update={key: value for key, value in implied.items() if key not in asked.model_fields_set}
+        )
         config = asked.fitted(self._data(), bool(teacher), init and init.card.architecture)
         self.encoder = config.architecture(init and init.card.architecture)
 
+        config.views(self.card(config))
         if config.method != "supervised" and not pools:
             raise UserError(f"The method {config.method} needs a pool. Add --unlabeled, or --set method=supervised.")
         if config.pool_weights and len(config.pool_weights) != len(pools):
@@ -150,12 +154,18 @@ class Inputs:
 
 def _require_other_volumes(val: Dataset, trained_on: Dataset, shared: np.ndarray) -> None:
     """ACDC's slices come in files of their own, and show their volume only by its name."""
-    theirs, ours = (pa.concat_tables(own.tables(["name"]))["name"].to_numpy() for own in (val, trained_on))
-    cases = [
-        {volume_stem(name).rpartition("/")[2] for name in set(map(volume_of, own)) if name.lower().endswith(HDF5)}
-        for own in (theirs, np.delete(ours, shared))
-    ]
-    if split := sorted(set(map(volume_of, ours)) if len(shared) == len(ours) else cases[0] & cases[1]):
+    cases: list[dict[str, int]] = [{}, {}]  # a row of each
+    for own, dataset, gone in zip(cases, (val, trained_on), (set(), set(shared.tolist())), strict=True):
+        for row, name in enumerate(pa.concat_tables(dataset.tables(["name"]))["name"].to_pylist()):
+            if row not in gone or len(gone) == len(dataset):
+                own[volume_stem(volume_of(name)).rpartition("/")[2]] = row
+
+    def is_from_slices(dataset: Dataset, row: int) -> bool:
+        return place_of(next(dataset.samples([row], ["volume"])).parts).of is None
+
+    both = sorted(cases[0].keys() & cases[1].keys())
+    split = [name for name in both if is_from_slices(val, cases[0][name]) or is_from_slices(trained_on, cases[1][name])]
+    if split := sorted(cases[1]) if len(shared) == len(trained_on) else split:
         raise UserError(
             f"--val {val.location} and {trained_on.location} both hold slices of {listed(split)}, so the scores would "
             "be too high. Pack each volume into only one of them."

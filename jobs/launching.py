@@ -10,7 +10,6 @@ from dataclasses import replace
 from ..models.catalog import fetch_pretrained
 from ..pipeline.config import Fitted
 from ..pipeline.plan import Plan
-from ..pipeline.sampling import check_workers
 from ..storage.claims import Claim, claimed
 from ..storage.dataset import Dataset, Manifest
 from ..storage.documents import require_empty, require_same
@@ -38,7 +37,6 @@ def train_run(
     began, truth, pools, held_out, teacher = time.monotonic(), inputs.labeled, inputs.pools, inputs.val, inputs.teacher
     for pool in pools if config.method == "self-training" else ():
         _require_stored_labels(pool, inputs, config)
-    check_workers(config.least_slots, config.group, workers or 1)
     pools_used = [] if config.method == "supervised" else pools
     left_out = [inputs.held_out(dataset) for dataset in (truth, *pools_used)]
     record = RunRecord(

@@ -72,12 +72,8 @@ def select(
     if count and count > len(allowed):
         warn(f"Only {len(allowed)} images pass the filters, and --count asks for {count}.")
     chosen, scores = RANKINGS[by](pool, allowed, min(len(allowed), count or math.ceil((share or 1) * len(pool))))
-    if pool.kind.has_volumes:  # whole ones, in the order of their first slices, so that none is split
-        volumes, first = np.unique(pool.volumes[chosen], return_index=True)
-        (ranks := np.full(len(pool), len(pool)))[volumes] = first
-        order = np.argsort(ranks[pool.volumes], kind="stable")
-        ends = np.flatnonzero(np.diff(ranks[pool.volumes][order], append=-1)) + 1
-        chosen = order[: ends[np.searchsorted(ends, len(chosen))]]
+    if pool.kind.has_volumes:
+        chosen = _whole_volumes(pool.finished.dataset.units, chosen)
 
     source, is_chosen, parts = pool.finished.dataset, np.isin(rows, chosen), job.parts
     by_class = {n: int(total) for n, total in enumerate(np.bincount(ids[is_chosen], pixels[is_chosen])) if total}
@@ -101,7 +97,13 @@ def select(
 
 def _by_volume(pool: LabelledPool, drops: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A volume is left out where most of its slices are, or where none of them shows a wanted class."""
-    shares = {reason: np.bincount(pool.volumes, own) / np.bincount(pool.volumes) for reason, own in drops.items()}
-    return {
-        reason: (own == 1 if reason == "other_classes" else own > 0.5)[pool.volumes] for reason, own in shares.items()
-    }
+    shares = {reason: pool.finished.dataset.by_unit(own) for reason, own in drops.items()}
+    return {reason: own == 1 if reason == "other_classes" else own > 0.5 for reason, own in shares.items()}
+
+
+def _whole_volumes(volumes: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """At least as many slices, from the same volumes in the order in which they first come."""
+    ranks, (own, first) = np.full(len(volumes), len(volumes)), np.unique(volumes[chosen], return_index=True)
+    ranks[own] = first
+    order = np.argsort(ranks[volumes], kind="stable")
+    return order[ranks[volumes][order] <= ranks[volumes][order[len(chosen) - 1]]]

@@ -106,7 +106,8 @@ class _Stages:
         for number, pool in enumerate(self.inputs.pools):
             own = folder / f"pool-{number}"
             scores = self._stability(teacher, pool, own)
-            order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores >= 0)]
+            order = np.argsort(-pool.by_unit(scores), kind="stable")
+            order = order[scores[order] >= 0]
             cut = max(1, int(share * len(order)))
             first, rest = (
                 write_selection(pool, rows, own / name, pool.manifest.kind.inputs, {"--stable": share})

@@ -79,7 +79,7 @@ def describe_pool(pool: LabelledPool, threshold: float | None, precision: float 
         held = describe_held_out(judged, job.classes, threshold, precision)
         result |= held | {"classes": [a | b for a, b in zip(result["classes"], held["classes"], strict=True)]}
         counts = pool.column("count").astype(float)
-        counts = np.bincount(pool.volumes, counts) if pool.kind.has_volumes else counts
+        counts = np.bincount(finished.dataset.units, counts)
         sure = result["confidence_percent"]
         estimate = judged.estimate_accuracy(sure / 100, counts.sum() ** 2 / (counts @ counts)) if sure else None
         if estimate is None:

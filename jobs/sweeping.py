@@ -117,7 +117,9 @@ def _train_all(inputs: Inputs, runs: list[_Run], root: Location, workers: int | 
 def _subset(inputs: Inputs, run: _Run, folder: Location) -> tuple[Inputs, Fitted]:
     """The first images of the seed's own shuffle of all pools, so that each size holds the smaller ones."""
     starts = np.cumsum([0, *map(len, inputs.pools)])
-    chosen, pools, weights = np.random.default_rng(run.config.seed).permutation(starts[-1])[: run.size], [], []
+    units = np.concatenate([start + pool.units for start, pool in zip(starts, inputs.pools, strict=False)])
+    places = np.random.default_rng(run.config.seed).permutation(starts[-1]).argsort()[units]  # a volume has one
+    chosen, pools, weights = places.argsort(kind="stable")[: run.size], [], []
     for number, pool in enumerate(inputs.pools):
         if len(own := chosen[(chosen >= starts[number]) & (chosen < starts[number + 1])] - starts[number]):
             own_parts = pool.manifest.parts if run.config.method == "self-training" else pool.manifest.kind.inputs

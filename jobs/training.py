@@ -43,7 +43,7 @@ def train(
     asked = {key: value for key, value in asked.items() if key not in labeling or key in Config.keys("train")}
     check_worker_count(workers)
     early = Config.parse(asked, "train")  # a slip in a setting is told before any data is read
-    check_workers(early.batch, early.group, workers or 1)
+    check_workers(early.batch, early.group, workers or 1, early.labeled_ratio)
     if early.encoder and init is None:
         early.architecture()
     inputs = Inputs.open(labeled, unlabeled, val)

@@ -44,7 +44,7 @@ class Encoder(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for norm in batch_norms(self):
-            norm.training = mode and not self.freezes_norms and norm.weight.requires_grad
+            norm.training = mode and not self.freezes_norms and all(own.requires_grad for own in norm.parameters())
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:

@@ -15,13 +15,13 @@ from .weights import ModelCard
 LEAST_SIDE = 32  # for an encoder without patches
 
 
-def make_encoder(card: ModelCard, is_pooled: bool) -> Encoder:
+def make_encoder(card: ModelCard, is_pooled: bool, stride: int) -> Encoder:
     own = card.architecture
     if own.family == "dinov2":
         return Dinov2(own, is_pooled)
     if own.family == "unet":
         return UNetEncoder(1 if card.channels == 1 else 3, is_pooled)
-    return TimmEncoder(own, card.crop, card.stride if card.head == "deeplabv3plus" else 32, is_pooled)
+    return TimmEncoder(own, card.crop, stride, is_pooled)
 
 
 def rescaled(images: Tensor, scale: float, patch: int) -> Tensor:
@@ -43,10 +43,10 @@ class Network(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, card: ModelCard, is_pooled: bool = False) -> None:
+    def __init__(self, card: ModelCard, is_pooled: bool = False, stride: int = 32) -> None:
         super().__init__()
         own = card.architecture
-        self.encoder = make_encoder(card, is_pooled)
+        self.encoder = make_encoder(card, is_pooled, stride)
         self.classes, self.channels, self.patch = len(card.classes), card.channels, own.patch
         count = 1 if own.family == "unet" and card.channels == 1 else 3  # for the others, grey becomes RGB
         self.register_buffer("mean", 255 * torch.tensor(own.mean[:count]).float().view(-1, 1, 1), persistent=False)

@@ -15,7 +15,7 @@ REPRESENTATION = 256
 
 class Segmenter(Network):
     def __init__(self, card: ModelCard) -> None:
-        super().__init__(card)
+        super().__init__(card, stride=card.stride if card.head == "deeplabv3plus" else 32)
         widths, classes = self.encoder.widths, self.classes
         if card.head == "dpt":
             self.head = DPT(widths[-4:], classes, self.encoder.is_flat)

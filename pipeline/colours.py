@@ -68,8 +68,9 @@ PSECO: list[Operation] = [
 def applied(operations: list[Operation], count: int, image: Tensor, rng: np.random.Generator) -> Tensor:
     """So many of the operations, drawn with replacement, on a uint8 image."""
     image = image.contiguous()
-    for number in rng.integers(len(operations), size=count):
-        image = operations[number](image, rng)
+    with torch.autocast(image.device.type, enabled=False):  # or white could round to 256, and wrap to black
+        for number in rng.integers(len(operations), size=count):
+            image = operations[number](image, rng)
     return image
 
 

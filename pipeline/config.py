@@ -278,8 +278,8 @@ class Config(BaseModel):
             raise UserError(f"burn_in={config.burn_in} leaves none of the {config.steps} steps for the pool. Lower it.")
         if config.method == "augseg" and config.labeled_ratio % 1:
             raise UserError("augseg pastes from a labelled crop for each unlabelled one. Give a whole labeled_ratio.")
-        if data.task == "detection" and config.crop % 2:
-            raise UserError(f"A detector also sees its crop halved, so crop={config.crop} must be even.")
+        if data.task == "detection" and (rest := config.crop % (2 * encoder.patch)):
+            raise UserError(f"A detector also sees its crop halved, in whole patches. Use crop={config.crop - rest}.")
         return config
 
 

@@ -84,7 +84,8 @@ def choose(asked: dict[str, Any], data: Data, encoder: Architecture, has_teacher
         chosen["burn_in"] = max(chosen["burn_in"], min(5000, steps // 20) * teaches_itself)
     if method == "self-training" and data.task != "detection":
         chosen["threshold"] = 0
-    return chosen | {"crop": encoder.patch * max(2, max(chosen["crop"], 28) // encoder.patch)}
+    unit = encoder.patch * (2 if data.task == "detection" else 1)
+    return chosen | {"crop": unit * max(2, max(chosen["crop"], 28) // unit)}
 
 
 def _change(chosen: dict[str, Any], data: Data, short: float) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from ..storage.errors import UserError
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location
 from ..storage.references import Reference
-from ..storage.statistics import image_numbers, matrix
+from ..storage.statistics import BINS, first_kept, image_numbers, matrix
 from ..storage.tasks import KINDS, Kind
 from . import similarity
-from .trust import Judged, volume_numbers
+from .trust import Judged
 
 SAMPLED_SHARDS = 64
+_SCORES = (np.arange(BINS) + 0.5) / BINS
 Reader = Callable[[pa.Table], np.ndarray]
 
 
@@ -59,11 +60,6 @@ class LabelledPool:
     def kind(self) -> Kind:
         return KINDS[self.finished.job.task]
 
-    @cached_property
-    def volumes(self) -> np.ndarray:
-        """For each slice, the number of its volume."""
-        return volume_numbers(pa.concat_tables(table for (table,) in self.finished.tables(("images", ["name"]))))
-
     def __len__(self) -> int:
         return self.finished.images
 
@@ -74,7 +70,23 @@ class LabelledPool:
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        return self.column("confidence")
+        """Of each image, or of its volume. Of boxes only those count that are usually kept, and without any it is 0."""
+        if self.kind.target == "boxes":
+            return self._mean_over_boxes(_SCORES, np.arange(BINS) >= first_kept(self.kind.threshold))
+        return self.finished.dataset.by_unit(self.column("confidence"))
+
+    @cached_property
+    def doubt(self) -> np.ndarray:
+        """A box is in doubt where its score is near a half, and matters by its score."""
+        if self.kind.target == "boxes":
+            return self._mean_over_boxes(np.minimum(_SCORES, 1 - _SCORES), _SCORES)
+        return 1 - self.confidence
+
+    def _mean_over_boxes(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        histograms = (
+            matrix(table, "histogram") * weights for (table,) in self.finished.tables(("images", ["histogram"]))
+        )
+        return np.concatenate([own @ values / own.sum(1).clip(min=1e-9) for own in histograms])
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([table[name].to_numpy().copy() for (table,) in self.finished.tables(("images", [name]))])

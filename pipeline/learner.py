@@ -125,7 +125,7 @@ class Learner:
         # Over the number of workers, because DDP and the log both average over them.
         divisors = self.worker.total(torch.stack([loss.divisor.double() for loss in losses])).clamp(min=1)
         divisors = (divisors / self.worker.count).float().split([len(term.losses) for term in terms])
-        passes = [(n, rows) for n, term in enumerate(terms) for rows in self._passes(term, step.micro_batch)]
+        passes = [(n, rows) for n, term in enumerate(terms) for rows in self._passes(term, step)]
         means, one = {}, divisors[0].new_ones(())
         for number, rows in passes:
             holds_back = isinstance(self._pass, DistributedDataParallel) and (number, rows) != passes[-1]
@@ -141,15 +141,19 @@ class Learner:
         for name, mean in means.items():
             step.record(name, mean, one)
 
-    def _passes(self, term: Term, micro_batch: int) -> list[slice]:
+    def _passes(self, term: Term, step: Step) -> list[slice]:
         if not self._statistics:
-            size = max(1, micro_batch // term.together) * term.together
+            size = max(1, step.micro_batch // term.together) * term.together
             return [slice(start, start + size) for start in range(0, term.rows, size)]
         # Batch statistics need several images. Where they are synchronised, all workers must make as many passes.
-        config, workers = self.config, self.worker.count
-        wanted = -(-config.batch // (workers * (config.micro_batch or GPU_MICRO_BATCH)))
-        count, groups = min(wanted, config.least_slots // config.group // workers), term.rows // config.group
-        return [slice(*ends) for ends in pairwise(groups * n // count * config.group for n in range(count + 1))]
+        config, workers, is_labeled = self.config, self.worker.count, term.losses[0].name == "labeled"
+        (_, labeled), (_, unlabeled) = step.batch.slots
+        slots = labeled if is_labeled else unlabeled
+        times = slots // unlabeled if unlabeled and not slots % unlabeled else 1  # as the loader shares them out
+        fewest = slots // times // config.group // workers * times
+        count = min(fewest, -(-slots // (workers * (config.micro_batch or GPU_MICRO_BATCH))))
+        ends = (term.rows // config.group * number // count * config.group for number in range(count + 1))
+        return [slice(*own) for own in pairwise(ends)]
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"memory.{name}": tensor for name, tensor in self._memory.items()}

@@ -6,7 +6,6 @@ from contextlib import closing, nullcontext
 
 import torch
 
-from ..models.weights import ModelCard
 from ..storage.errors import check_bad_share
 from ..storage.references import Reference
 from ..storage.runs import RunState, Score
@@ -18,12 +17,12 @@ from .learner import Learner
 from .loader import Loader
 from .methods import METHODS
 from .metrics import MetricLog
-from .model_files import ModelFile, has_classes
 from .monitor import Monitor
 from .plan import Event, Plan
 from .tasks import TASKS
+from .transfer import start_from
 from .validation import Validator
-from .workers import load_network, load_tensors, placed
+from .workers import load_network, placed
 
 LEAST_PRIOR = 1e-5  # stands in for the share of a class without labels
 
@@ -108,7 +107,7 @@ class Training:
             if worker.rank == 0 and not state.checkpoints:
                 with plan.pretrained.reading() if plan.pretrained else nullcontext() as path:
                     network.encoder.initialise(path)
-                knows_classes = plan.init is not None and _start_from(network, plan.init, plan.card)
+                knows_classes = plan.init is not None and start_from(network, plan.init, plan.card)
                 if config.probe and self._task.probe and not knows_classes:
                     self._tell(Event("probe", None))
                     network.to(worker.device, memory_format=torch.channels_last).eval()
@@ -169,16 +168,3 @@ class Training:
 
     def _warn(self, message: str) -> None:
         self._tell(Event("warning", message))
-
-
-def _start_from(network: torch.nn.Module, model: ModelFile, card: ModelCard) -> bool:
-    """Take all of a model's tensors that fit. Returns whether those include its classifier."""
-    knows_classes, own = has_classes(model.card, card.classes), network.state_dict()
-    of_classes = () if knows_classes else ("probe.", "head.classify.", "head.offsets.")
-    fitting = {
-        name: tensor
-        for name, tensor in load_tensors(model).items()
-        if name in own and own[name].shape == tensor.shape and not name.startswith(of_classes)
-    }
-    network.load_state_dict(fitting, strict=False)
-    return knows_classes and "head.classify.weight" in fitting and model.card.head == card.head

@@ -45,7 +45,7 @@ def unsure(pool: LabelledPool, allowed: np.ndarray, count: int) -> Ranked:
     """The least sure images are often alike, so this spreads out among them."""
     if count > MOST_VARIED:
         raise UserError(f"--by unsure makes a shortlist for people to label. Give a --count of up to {MOST_VARIED:,}.")
-    doubt, is_candidate, pieces, start = 1 - pool.confidence, np.zeros(len(pool), bool), [], 0
+    doubt, is_candidate, pieces, start = pool.doubt, np.zeros(len(pool), bool), [], 0
     is_candidate[_top(doubt, allowed, CANDIDATES * count)[0]] = True
     for piece in pool.vectors():
         pieces.append(piece[is_candidate[start : (start := start + len(piece))]])

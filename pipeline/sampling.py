@@ -79,11 +79,12 @@ def worker_slots(slots: int, group: int, rank: int, workers: int) -> range:
     return range(group * (groups * rank // workers), group * (groups * (rank + 1) // workers))
 
 
-def check_workers(batch: int, group: int, workers: int) -> None:
-    if workers > batch // group:
+def check_workers(batch: int, group: int, workers: int, labeled_ratio: float | None = None) -> None:
+    share = min(1, labeled_ratio or 1)
+    if workers > (most := int(batch * share) // group):
         raise UserError(
-            f"{workers} workers cannot share batch={batch}: each needs a group of {group} images. "
-            f"Use --set batch={workers * group}, or --workers {batch // group}."
+            f"{workers} workers cannot share batch={batch}: each needs a group of {group} images of each stream. "
+            f"Use --set batch={round(workers * group / share)}, or --workers {most}."
         )
 
 

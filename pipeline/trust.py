@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..storage.statistics import BINS, image_numbers, matrix
-from ..storage.volumes import volume_of
+from ..storage.volumes import volume_numbers
 
 LEVEL = 0.9  # of every interval
 LEAST_IMAGES = 10  # for an estimate of a pool's accuracy
@@ -31,10 +31,6 @@ def t_quantile(freedom: float) -> float:
 def at_least(histograms: np.ndarray) -> np.ndarray:
     """Counts by confidence bin, to the counts that each threshold keeps."""
     return histograms[..., ::-1].cumsum(-1)[..., ::-1]
-
-
-def volume_numbers(slices: pa.Table) -> np.ndarray:
-    return pa.array(map(volume_of, slices["name"].to_pylist()), pa.string()).dictionary_encode().indices.to_numpy()
 
 
 @dataclass
@@ -138,4 +134,4 @@ def reliability(judged: np.ndarray, correct: np.ndarray, width: int = 5) -> list
 def validation_results(tables: dict[str, pa.Table], has_volumes: bool, classes: int) -> Judged:
     """From a reference's tables. The slices of a volume count as one image."""
     judged = Judged.of(tables["images"], tables["truth"])
-    return judged.merged(volume_numbers(tables["images"]), classes) if has_volumes else judged
+    return judged.merged(volume_numbers(tables["images"]["name"].to_pylist()), classes) if has_volumes else judged

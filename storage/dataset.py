@@ -19,6 +19,7 @@ from .location import Location, Where
 from .shards import Span, locate
 from .targets import IGNORED
 from .tasks import KINDS, Kind
+from .volumes import volume_numbers
 
 
 class Manifest(Document):
@@ -127,6 +128,19 @@ class Dataset:
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([table[name].to_numpy().copy() for table in self.tables([name])])
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """For each row, the number of what must not be split: its volume, or else the image itself."""
+        if self.manifest.kind.has_volumes:
+            return volume_numbers(pa.concat_tables(self.tables(["name"]))["name"].to_pylist())
+        return np.arange(len(self))
+
+    def by_unit(self, values: np.ndarray) -> np.ndarray:
+        """For each row, the mean over its unit."""
+        if self.manifest.kind.has_volumes:
+            return (np.bincount(self.units, values) / np.bincount(self.units))[self.units]
+        return values
 
     def identities(self) -> Iterator[np.ndarray]:
         """For each piece, a digest of each sample's inputs."""

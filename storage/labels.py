@@ -153,7 +153,7 @@ class Finished:
             if (ours and int(ours[1]) not in self.notes) or is_partial(name):
                 (self.root / name).delete()
 
-    @property
+    @cached_property
     def dataset(self) -> Dataset:
         """The finished shards, whether or not they have been published."""
         job = self.job

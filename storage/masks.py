@@ -57,7 +57,9 @@ class MaskRule:
 
     def ids(self, values: np.ndarray, name: str) -> np.ndarray:
         present = values_in(values)
-        has_white = self.is_binary and IGNORE in present
+        has_white = self.is_binary and IGNORE in present and self.values.get(IGNORE, 1) == 1
+        if has_white and IGNORE not in self.values and set(present) - {0} == {1, IGNORE}:
+            raise UserError(f"{name} holds both 1 and 255. Pass --ignore 255 if 1 means changed, or --map 255=1.")
         ids = [self.values.get(value, int(value == IGNORE) if has_white else value) for value in present]
         if stray := [v for v, i in zip(present, ids, strict=True) if i != IGNORE and not 0 <= i < self.classes]:
             raise UserError(

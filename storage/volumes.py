@@ -5,7 +5,7 @@ import io
 import posixpath
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -46,6 +46,11 @@ def slice_name(file: str, number: int = 0) -> str:
 
 def volume_of(name: str) -> str:
     return posixpath.dirname(name)
+
+
+def volume_numbers(names: Iterable[str]) -> np.ndarray:
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(volume_of(name), len(numbers)) for name in names])
 
 
 def volume_stem(volume: str) -> str:

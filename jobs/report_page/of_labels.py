@@ -123,7 +123,7 @@ def _galleries(pool: LabelledPool) -> list[Section]:
         gallery(
             "The surest images", "With their model-made labels.", np.lexsort((-confidence, shown < 0.02)), sureness
         ),
-        gallery("The least sure", "", np.argsort(confidence), sureness),
+        gallery("The least sure", "", np.argsort(-pool.doubt), sureness),
     ]
     if (distance := pool.distance) is not None:
         text = "The farthest from the labelled set. Up to a distance of 1 is usual."

@@ -4,7 +4,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-import torch
 from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
@@ -47,8 +46,7 @@ def _warp(**limits: tuple[float, ...]) -> colours.Operation:
         amount = rng.uniform(-1, 1)
         own: Any = {"angle": (0,), "translate": (0, 0), "shear": (0, 0)} | limits
         translate, shear = [amount * x * image.shape[-1] for x in own["translate"]], [amount * x for x in own["shear"]]
-        with torch.autocast(image.device.type, enabled=False):
-            return TF.affine(image, amount * own["angle"][0], translate, 1, shear, InterpolationMode.BILINEAR)
+        return TF.affine(image, amount * own["angle"][0], translate, 1, shear, InterpolationMode.BILINEAR)
 
     return warped
 

@@ -31,6 +31,10 @@ LAYOUTS = {  # the first that recognises the files reads them
     "classification": (ClassFolders,),
     "detection": (CocoBoxes, VocBoxes),
 }
+_EXPECTED = {
+    "classification": "Put each class's images in a folder",
+    "detection": "Give VOC XML files, or a COCO JSON as --masks FILE.json",
+}
 _UNREADABLE = (".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".exr", ".dcm", ".psd")
 
 
@@ -41,9 +45,10 @@ def open_source(location: Location, request: Request, task: str, any_split: bool
     is_pool = request.unlabeled and any_split and not KINDS[task].has_masks
     layout = None if is_pool else _detect(tree, request, task)
     if layout is None and not KINDS[task].has_masks:
-        if not request.unlabeled and (request.masks or request.classes):
+        may_have_labels = any(tree.others.containing(".json", ".txt", ".csv", ".xml", ".yaml"))
+        if not request.unlabeled and (request.masks or request.classes or request.split or may_have_labels):
             raise UserError(
-                f"{request.masks or location} holds no labels for {task}. Check the path, or pass --unlabeled."
+                f"{request.masks or location} holds no labels for {task}. {_EXPECTED[task]}, or pass --unlabeled."
             )
         layout = _detect(tree, request := replace(request, unlabeled=True, masks=None), "segmentation")
     layout = layout or plain_folders(tree, request)

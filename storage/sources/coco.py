@@ -3,6 +3,7 @@
 import codecs
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
 
@@ -132,13 +133,16 @@ class Coco(Layout):
                 f"{orphans} annotations in {file} belong to none of its images and are left out.",
             ]
         finder, found, missing = Finder(self.images), {}, []
+        base_names = Counter(re.split(r"[/\\]", image.file_name)[-1] for image in document.images)
         for image in document.images:
             path = safe_name(image.file_name.lstrip("/"), str(file))
             names = finder.matches(f"{split}/{path}" if split else path) or finder.matches(path)
-            names = names or finder.matches(posixpath.basename(path))
+            names = names or (finder.matches(base) if base_names[base := posixpath.basename(path)] == 1 else [])
             if len(names) != 1:
                 missing.append(path)
                 continue
+            if names[0] in found:
+                raise UserError(f"{file} has two entries for {names[0]}, of which one is {path}. Keep one.")
             try:
                 found[names[0]] = self._of_image(file, image, by_image[str(image.id)], class_ids)
             except (KeyError, ValueError) as error:
@@ -197,9 +201,9 @@ class CocoBoxes(Coco):
 
     def _name_classes(self, document: _Document, file: File) -> dict[int, int]:
         categories = sorted(document.categories, key=lambda category: category.id)
-        self._names = list(dict.fromkeys(category.name for category in categories))
-        numbers = {name: number for number, name in enumerate(self._names)}
-        return {category.id: numbers[category.name] for category in categories}
+        spellings = {category.name.casefold(): category.name for category in categories}  # Roboflow repeats names
+        self._names, numbers = list(spellings.values()), {name: number for number, name in enumerate(spellings)}
+        return {category.id: numbers[category.name.casefold()] for category in categories}
 
 
 def _parse(file: File) -> _Document:

@@ -49,7 +49,7 @@ class SiblingFolders(Folders):
 
     def __init__(self, tree: Tree, apart: Tree | None = None) -> None:
         self.tree, self._found = tree, tree.below(self.IMAGES)
-        masks = {found[1] + found[2]: tree.images[name] for name, found in tree.below(self.MASKS).items()}
+        masks = {self.place(found): tree.images[name] for name, found in tree.below(self.MASKS).items()}
         super().__init__(
             {name: tree.images[name] for name in self._found}, apart.unwrapped_images() if apart else masks
         )
@@ -63,7 +63,11 @@ class SiblingFolders(Folders):
         return cls(tree) if parents and any(found[1] in parents for found in tree.below(cls.IMAGES).values()) else None
 
     def relative(self, image: str) -> str:
-        return self._found[image][1] + self._found[image][2]
+        return self.place(self._found[image])
+
+    def place(self, found: re.Match[str]) -> str:
+        """A file's name without the folder that says what it is."""
+        return found[1] + found[2]
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         found = [self.tree.others[name] for name in self.tree.find(r"(?:classes|class_names|labelmap)\.txt")]

@@ -21,7 +21,7 @@ class Pairs(ListedSplits, SiblingFolders):
 
     def __init__(self, tree: Tree, masks: Tree | None) -> None:
         SiblingFolders.__init__(self, tree, masks)
-        after = {found[1] + found[2]: tree.images[name] for name, found in tree.below(self.EXPECTED).items()}
+        after = {self.place(found): tree.images[name] for name, found in tree.below(self.EXPECTED).items()}
         self._after = Folders({self.relative(name): file for name, file in self.images.items()}, after)
         self.find_lists(r"list/([^/]+)\.txt")
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from .archives import File
 from .folders import SiblingFolders, split_folder
 from .lists import ClassList, parse_split, read_text
 from .source import Annotation, Layout
@@ -21,7 +22,9 @@ class ListedSplits(Layout):
     has_split_folders = True
 
     def find_lists(self, pattern: str) -> None:
-        self._lists = {found[2]: self.tree.others[name] for name, found in self.tree.find(pattern).items()}
+        self._lists: dict[str, list[tuple[str, File]]] = {}  # by split, with the folder that each is about
+        for name, found in self.tree.find(pattern).items():
+            self._lists.setdefault(found[2], []).append((found[1], self.tree.others[name]))
         self.names_its_images = bool(self._lists)
 
     def splits(self) -> list[str]:
@@ -30,8 +33,13 @@ class ListedSplits(Layout):
     def split(self, name: str) -> list[str]:
         if not self._lists:
             return super().split(name)
-        finder, lines = Finder(self.images), parse_split(read_text(self._lists[name]), self._lists[name])
-        return [finder.one(line.image, line.origin, self.tree.location) for line in lines]
+        images = []
+        for folder, file in self._lists[name]:
+            finder = Finder({image: own for image, own in self.images.items() if image.startswith(folder)})
+            images += [
+                finder.one(line.image, line.origin, self.tree.location) for line in parse_split(read_text(file), file)
+            ]
+        return images
 
     def split_of(self, image: str) -> str:
         return split_folder(image)

@@ -1,7 +1,8 @@
 """Boxes in Pascal VOC's XML: in its own layout, in a folder given as `--masks`, or beside their images."""
 
 import posixpath
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 from xml.etree import ElementTree
@@ -12,10 +13,11 @@ from .archives import File
 from .boxes import Boxes
 from .lists import ClassList, named_classes
 from .source import Annotation, Layout, Request
-from .tree import Tree, stem_of
+from .tree import Tree
 from .voc import ListedSplits
 
 MAX_XML_BYTES = 50_000_000
+_KINDS_OF_FILE = ("jpegimages", "images", "imgs", "img", "annotations", "annots", "labels", "xml", "xmls")
 
 
 class VocBoxes(ListedSplits):
@@ -27,9 +29,9 @@ class VocBoxes(ListedSplits):
         below = tree.below(["JPEGImages"])
         self.images = {name: tree.images[name] for name in below} if below else tree.images
         self.find_lists(r"ImageSets/Main/([^/_]+)\.txt")  # those with an underscore are for one class each
-        self._by_base_name: dict[str, list[str]] = {}
-        for name in files:
-            self._by_base_name.setdefault(posixpath.basename(name)[:-4].casefold(), []).append(name)
+        self._by_place = _grouped(files, _place)
+        self._by_base_name = _grouped(files, _base_name)
+        self._images_so_named = Counter(map(_base_name, self.images))
 
     @classmethod
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
@@ -38,12 +40,13 @@ class VocBoxes(ListedSplits):
         return cls(tree, files) if files else None
 
     def annotation(self, image: str) -> Annotation | None:
-        found = self._by_base_name.get(stem_of(posixpath.basename(image)).casefold(), [])
-        shared = [len(set(name.split("/")[:-1]) & set(image.split("/")[:-1])) for name in found]
-        nearest = [name for name, count in zip(found, shared, strict=True) if count == max(shared)]
-        if len(nearest) > 1:
-            raise UserError(f"{image} has several XML files: {listed(nearest)}. Keep one.")
-        return self._parsed[nearest[0]] if nearest else None
+        """The file in the same place, or else the only one of its name, if no other image has that name."""
+        found = self._by_place.get(_place(image), [])
+        if not found and self._images_so_named[_base_name(image)] == 1:
+            found = self._by_base_name.get(_base_name(image), [])
+        if len(found) > 1:
+            raise UserError(f"{image} has several XML files: {listed(found)}. Keep one.")
+        return self._parsed[found[0]] if found else None
 
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         """Those of all files, so that the splits agree."""
@@ -55,6 +58,23 @@ class VocBoxes(ListedSplits):
         files = [self._files[name] for name in names]
         threads = self.tree.location.threads if files[0].has_byte_range else 0
         return dict(zip(names, map_ahead(parse_xml, files, threads), strict=True))
+
+
+def _base_name(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0].casefold()
+
+
+def _place(name: str) -> str:
+    """Without the folders that only keep images and annotations apart."""
+    folders = (part for part in name.casefold().split("/")[:-1] if part not in _KINDS_OF_FILE)
+    return "/".join([*folders, _base_name(name)])
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
 
 
 class _NoDoctype(ElementTree.TreeBuilder):

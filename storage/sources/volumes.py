@@ -1,5 +1,7 @@
 """Folders of medical volumes: the Decathlon's and nnU-Net's layout, any other with masks, or HDF5 with its labels."""
 
+import re
+
 from ..errors import UserError
 from ..volumes import ENDINGS, HDF5
 from .folders import SiblingFolders, plain_folders
@@ -11,7 +13,7 @@ class VolumeFolders(SiblingFolders):
     format = "volumes"
     IMAGES = ("imagesTr", "imagesVal", "imagesTs", *SiblingFolders.IMAGES)
     MASKS = ("labelsTr", "labelsVal", "labelsTs", *SiblingFolders.MASKS)
-    _SPLITS = {"imagestr": "train", "imagesval": "val", "imagests": "test"}
+    _SPLITS = {"tr": "train", "val": "val", "ts": "test"}
 
     @classmethod
     def detect(cls, tree: Tree, request: Request) -> Layout | None:
@@ -25,12 +27,16 @@ class VolumeFolders(SiblingFolders):
         self._has_channels = all("_0000.nii" in name for name in tree.below(self.IMAGES))  # as nnU-Net names them
         super().__init__(tree)
 
-    def relative(self, image: str) -> str:
-        return super().relative(image).replace("_0000.nii", ".nii") if self._has_channels else super().relative(image)
+    def place(self, found: re.Match[str]) -> str:
+        name = found[2].replace("_0000.nii", ".nii") if self._has_channels else found[2]
+        return f"{found[1]}{self._split_named(found)}/{name}".lstrip("/")
 
     def split_of(self, image: str) -> str:
-        folders = (self._SPLITS.get(part.lower()) for part in image.split("/"))
-        return next(filter(None, folders), "") or super().split_of(image)
+        return self._split_named(self._found[image]) or super().split_of(image)
+
+    def _split_named(self, found: re.Match[str]) -> str:
+        folder = found[0][len(found[1]) :].partition("/")[0]
+        return self._SPLITS.get(folder[len("images") :].lower(), "")
 
 
 class _WithLabels(Layout):

@@ -50,7 +50,9 @@ def own_folders(tmp_path, monkeypatch):
         (tmp_path / "made/truth").rename(tmp_path / masks)
     shutil.copy(classes, tmp_path / "classes.txt")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("labelmill.jobs.settings.read_recipe", lambda recipe: TINY | {"steps": 3, "rois": 8})
+    monkeypatch.setattr(
+        "labelmill.jobs.settings.read_recipe", lambda recipe: TINY | {"crop": 56, "steps": 3, "rois": 8}
+    )
     return tmp_path
 
 

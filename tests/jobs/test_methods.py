@@ -122,3 +122,30 @@ def test_each_part_of_pseco_can_be_switched_off(part, train, tmp_path):
     )
     assert with_it[0] == without[0]
     assert with_it[-1] != without[-1]
+
+
+@pytest.mark.parametrize("encoder", ["test_vit.r160_in1k", "test_convnext.r160_in1k"])
+def test_a_classifier_starts_from_a_segmenters_encoder(encoder, train, task_sets, tmp_path):
+    train("augseg", tmp_path / "first", encoder=encoder, crop=64, method="supervised")
+    settings = {"crop": 64, "lr": 1e-12, "batch": 2, "probe": False}
+    jobs.train(
+        labeled=task_sets("classification")["labeled"],
+        out=tmp_path / "next",
+        init=tmp_path / "first",
+        steps=1,
+        settings=settings,
+    )
+    theirs, ours = (load_file(tmp_path / name / "last.safetensors") for name in ("first", "next"))
+    matrices = [[x for name, x in own.items() if "encoder" in name and x.ndim > 1] for own in (theirs, ours)]
+    assert all(any(x.shape == y.shape and torch.allclose(x, y) for y in matrices[1]) for x in matrices[0])
+
+
+def test_batch_norm_passes_keep_to_the_micro_batch(train, tmp_path, monkeypatch):
+    sizes, passes = set(), Learner._passes
+    monkeypatch.setattr(
+        Learner,
+        "_passes",
+        lambda *arguments: (own := passes(*arguments), sizes.update(s.stop - s.start for s in own))[0],
+    )
+    train("unimatch-v2 on DeepLab", tmp_path, micro_batch=1)
+    assert sizes == {2}

@@ -114,6 +114,19 @@ def test_exported_boxes_score_as_eval_says(done, task_sets, tmp_path):
     assert stored(tmp_path / "again", "boxes") == stored(val, "boxes")
 
 
+def test_the_reliable_images_are_those_with_sure_boxes(done, tmp_path):
+    labels = done("detection") / "val-labels"
+    sure = {
+        name: [x["score"] for x in json.loads(own) if x["score"] >= 0.5]
+        for name, own in stored(labels, "boxes").items()
+    }
+    ranked = jobs.select(labels, tmp_path, keep_leaks=True)["first"]
+    assert [row["score"] for row in ranked] == pytest.approx(
+        [np.mean(sure[row["name"]] or 0) for row in ranked], abs=0.006
+    )
+    assert ranked[0]["score"] >= ranked[-1]["score"] == 0
+
+
 def test_volumes_come_back_with_their_geometry_and_score_as_eval_says(done, task_sets, tmp_path):
     root, val, dice = done("medical"), task_sets("medical")["val"], []
     jobs.export(root / "val-labels", tmp_path)
@@ -134,7 +147,7 @@ def test_no_volume_is_split(done, task_sets, tmp_path):
     root, inputs = done("medical"), task_sets("medical")
     assert jobs.select(root / "labels", tmp_path / "some", count=4, keep_leaks=True)["images"] == 6
     assert jobs.export(tmp_path / "some", tmp_path / "out")["images"] == 6
-    with pytest.raises(jobs.UserError, match=r"both hold slices of imagesTr/case_\d"):
+    with pytest.raises(jobs.UserError, match=r"both hold slices of case_\d"):
         jobs.train(**inputs | {"val": inputs["labeled"]}, out=tmp_path / "run")
     jobs.label(root / "run", inputs["unlabeled"], tmp_path / "cut", limit=2)
     with pytest.raises(jobs.UserError, match="do not make up the volume"):

@@ -86,7 +86,8 @@ def test_a_timm_folder_serves_every_head_and_task_at_any_size(name, tmp_path):
 
 
 def test_the_halved_pyramid_has_the_same_shapes():
-    network, images = Detector(card("test_resnet")), torch.zeros(1, 3, 160, 160)
+    network, images = Detector(card("test_resnet", head="deeplabv3plus")), torch.zeros(1, 3, 160, 160)
+    assert network.taps(images)[-1].shape[2:] == (5, 5)
     whole, halved = network.pyramid(images)[0], network.pyramid(images[..., ::2, ::2], is_halved=True)[0]
     assert [own.shape for own in whole] == [own.shape for own in halved]
 

@@ -198,3 +198,65 @@ def test_a_class_may_be_called_train_and_there_may_be_a_thousand(tmp_path):
     assert (result["images"], names(result)[-1]) == (1000, "train")
     with pytest.raises(UserError, match="has the class '1', which --classes lacks"):
         jobs.pack(source, tmp_path / "other", task="classification", classes=put(tmp_path / "c.txt", "Train\n0"))
+
+
+def test_no_image_takes_the_labels_of_a_namesake(tmp_path):
+    for camera in ("one", "two"):
+        put(tmp_path / f"in/{camera}/0.jpg", scene(0)[0])
+    put(tmp_path / "in/one/0.xml", voc_xml([("a", (1, 2, 3, 4))]))
+    with pytest.raises(UserError, match=r"no XML file .*: two/0\.jpg"):
+        jobs.pack(tmp_path / "in", tmp_path / "set", task="detection")
+
+    images = [
+        {"id": n, "file_name": f"{folder}/0.jpg", "width": 60, "height": 45} for n, folder in enumerate(("one", "gone"))
+    ]
+    objects = [{"image_id": n, "category_id": n, "bbox": [n, 0, 5, 5]} for n in (0, 1)]
+    document = {
+        "images": images,
+        "annotations": objects,
+        "categories": [{"id": 0, "name": "Fire"}, {"id": 1, "name": "fire"}],
+    }
+    (tmp_path / "in/two/0.jpg").unlink()
+    jobs.pack(tmp_path / "in", tmp_path / "set", task="detection", masks=put(tmp_path / "a.json", json.dumps(document)))
+    assert boxes(tmp_path / "set") == {"one/0.jpg": [{"class_id": 0, "box": [0, 0, 5, 5]}]}
+
+
+def test_a_devkit_gives_both_years(tmp_path):
+    for year in ("2007", "2012"):
+        put(task_sources.write("detection", tmp_path / "in" / year, [1, 2]) / "ImageSets/Main/trainval.txt", "1")
+    jobs.pack(tmp_path / "in", tmp_path / "set", task="detection", split="trainval")
+    assert boxes(tmp_path / "set").keys() == {"2007/JPEGImages/1.jpg", "2012/JPEGImages/1.jpg"}
+
+
+def test_labels_in_an_unknown_format_do_not_pass_for_a_pool(tmp_path):
+    put(tmp_path / "in/images/a.jpg", scene(0)[0])
+    assert not jobs.pack(tmp_path / "in", tmp_path / "pool", task="detection")["labeled"]
+    put(tmp_path / "in/labels/a.txt", "0 0.5 0.5 0.1 0.1")
+    with pytest.raises(UserError, match="no labels for detection"):
+        jobs.pack(tmp_path / "in", tmp_path / "set", task="detection")
+
+
+def test_255_beside_1_needs_a_word_on_what_changed(tmp_path):
+    for folder in ("A", "B", "label"):
+        put(tmp_path / f"in/{folder}/x.png", np.uint8([[0, 1, 255]]))
+    with pytest.raises(UserError, match="--ignore 255"):
+        jobs.pack(tmp_path / "in", tmp_path / "set", task="change")
+    jobs.pack(tmp_path / "in", tmp_path / "set", task="change", ignore=255)
+    assert stored_planes(tmp_path / "set")["A/x.png"].tolist() == [[0, 1, 255]]
+
+
+def test_other_folders_beside_the_splits_are_no_classes(tmp_path):
+    for name in ("seg_train/cat", "seg_test/dog", "pool/day1", "unlabeled/day2"):
+        put(tmp_path / f"in/{name}/a.png", scene(0)[0])
+    assert names(jobs.pack(tmp_path / "in", tmp_path / "set", task="classification", split="seg_train")) == [
+        "cat",
+        "dog",
+    ]
+
+
+def test_each_split_of_volumes_keeps_its_own_masks(tmp_path):
+    for value, split in enumerate(("Tr", "Ts"), 1):
+        put_nifti(tmp_path / f"in/images{split}/a_0000.nii", np.ones((4, 4, 1), np.int16))
+        put_nifti(tmp_path / f"in/labels{split}/a.nii", np.full((4, 4, 1), value, np.uint8))
+    jobs.pack(tmp_path / "in", tmp_path / "set", task="medical", split="train")
+    assert [mask.max() for mask in stored_planes(tmp_path / "set").values()] == [1]
