@@ -2,7 +2,7 @@ PYTHON ?= python3
 UV_VERSION = 0.14.0
 BIN = .venv/bin
 
-.PHONY: install demo weights test test-slow test-gpu lint dist bench bench-gpu bench-scale
+.PHONY: install demo weights test test-slow test-gpu lint dist bench bench-gpu bench-scale bench-commands
 
 install: .venv/installed
 
@@ -39,6 +39,13 @@ bench-scale: install
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/million.py
 	$(BIN)/python benchmarks/hundred_million.py
+
+bench-commands: install weights
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/commands.py --real --side 480 --images 32
+	$(BIN)/python benchmarks/commands.py --images 640 6400
+	$(BIN)/python benchmarks/commands.py --images 640 --s3
+	$(BIN)/python benchmarks/commands.py --images 32 --cli
 
 demo: install
 	$(BIN)/labelmill demo

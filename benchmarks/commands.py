@@ -1,4 +1,4 @@
-"""Every command on every task, beside its floor: the least work on the same bytes, or the bare network's time."""
+"""Every command on every task, beside its floor: the least work on the same bytes, or decoding and the bare network."""
 
 import argparse
 import os
@@ -10,9 +10,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from isal import igzip
 from labelmill import jobs
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.hardware import Worker
@@ -20,11 +22,13 @@ from labelmill.pipeline.model_files import ModelFile
 from labelmill.pipeline.workers import load_predictor
 from labelmill.storage.ahead import map_ahead
 from labelmill.storage.dataset import Dataset
+from labelmill.storage.images import decode_plane
 from labelmill.storage.location import Location
 from labelmill.storage.pictures import pixels_of
 from labelmill.storage.tasks import KINDS
 from measuring import LABELMILL, measure
 from sources import write_source
+from xxhash import xxh3_64_intdigest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import servers
@@ -43,17 +47,39 @@ def each_file(folder: Location, work: Callable[[str, bytes], object]) -> None:
     list(map_ahead(lambda file: work(file.name, (folder / file.name).read()), folder.walk(), folder.threads))
 
 
-def copy_into_one(folder: Location, file: Location) -> None:
+def unpacked(name: str, data: bytes) -> bytes:
+    """What must be decoded to check or to cut it."""
+    if name.endswith(".png"):
+        decode_plane(data).histogram()
+    elif name.endswith(".xml"):
+        ElementTree.fromstring(data)
+    return igzip.decompress(data) if name.endswith(".gz") else data
+
+
+def least_pack(folder: Location, file: Location) -> None:
     with file.writing() as path, path.open("wb") as sink:
-        each_file(folder, lambda name, data: sink.write(data))
+        each_file(folder, lambda name, data: sink.write(unpacked(name, data)))
+
+
+def least_export(labels: Location, out: Location) -> None:
+    """Read the labels, and write as many files of the same sizes. Volumes are decoded and compressed."""
+    dataset = Dataset.open(labels)
+    for sample in dataset.scan([target := dataset.manifest.kind.target]):
+        if dataset.manifest.kind.has_volumes:
+            igzip.compress(decode_plane(sample.parts[target]).tobytes(), 1)
+    each_file(out, lambda name, data: (out.parent / "again" / name).write(data))
 
 
 def bare_network(run: Location, dataset: Dataset) -> float:
-    """The seconds for as many images, if they were all decoded already and nothing were stored."""
+    """The seconds to decode as many images from memory and predict on them, with nothing stored."""
     predictor = load_predictor(ModelFile.open(run), Config(**EAGER), Worker.alone(None))
-    image = predictor.prepare(pixels_of(next(dataset.scan(dataset.manifest.kind.inputs)).parts))
-    batch = [image] * predictor.batch_size(*image.shape[:2])
-    return sorted(timed(lambda: list(predictor(batch))) for _ in range(7))[3] / len(batch) * len(dataset)
+    parts = next(dataset.scan(dataset.manifest.kind.inputs)).parts
+    count = predictor.batch_size(*predictor.prepare(pixels_of(parts)).shape[:2])
+
+    def batch() -> None:
+        list(predictor([predictor.prepare(pixels_of(parts)) for _ in range(count)]))
+
+    return sorted(timed(batch) for _ in range(7))[3] / count * len(dataset)
 
 
 def compare(task: str, images: int, root: Location, options: argparse.Namespace) -> None:
@@ -64,13 +90,18 @@ def compare(task: str, images: int, root: Location, options: argparse.Namespace)
     jobs.train(labeled=root / "labeled", out=run, steps=2, workers=1, settings={} if options.real else TINY)
     tables = partial(timed, partial(each_file, labels / "stats", lambda _, own: pq.read_table(pa.BufferReader(own))))
     commands: list[tuple[str, list[Location], dict[str, Any], Callable[[], float]]] = [
-        ("pack", [files, data], {"task": task}, lambda: timed(partial(copy_into_one, files, root / "copy"))),
-        ("inspect", [data], {"verify": True}, lambda: timed(partial(each_file, data, lambda *_: None))),
+        ("pack", [files, data], {"task": task}, lambda: timed(partial(least_pack, files, root / "copy"))),
+        (
+            "inspect",
+            [data],
+            {"verify": True},
+            lambda: timed(partial(each_file, data, lambda _, own: xxh3_64_intdigest(own))),
+        ),
         ("eval", [run, data], {"settings": EAGER}, lambda: bare_network(run, Dataset.open(data))),
         ("label", [run, data, labels], {"settings": EAGER}, lambda: bare_network(run, Dataset.open(data))),
         ("stats", [labels], {}, tables),
         ("select", [labels, root / "best"], {"by": "balanced", "share": 0.1}, tables),
-        ("export", [labels, out], {}, lambda: timed(partial(each_file, out, lambda n, x: (root / "2" / n).write(x)))),
+        ("export", [labels, out], {}, lambda: timed(partial(least_export, labels, out))),
         ("report", [labels], {}, tables),
     ]
     for name, places, settings, floor in commands:

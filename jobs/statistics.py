@@ -63,7 +63,9 @@ def incompleteness(pool: LabelledPool) -> list[str]:
     )
 
 
-def describe_pool(pool: LabelledPool, threshold: float | None, precision: float | None, similar: bool) -> Result:
+def describe_pool(
+    pool: LabelledPool, threshold: float | None, precision: float | None, similar: bool, duplicates: bool = True
+) -> Result:
     finished, job, caveats = pool.finished, pool.finished.job, incompleteness(pool)
     threshold = pool.kind.threshold if threshold is None else threshold
     tables = (table for (table,) in finished.tables(("classes", COLUMNS)))
@@ -93,7 +95,7 @@ def describe_pool(pool: LabelledPool, threshold: float | None, precision: float 
         result["unlike_validation"] = is_shifted(val, pool.sample(SHIFT_SAMPLE))
         caveats += [UNLIKE] * result["unlike_validation"]
     if similar:
-        result |= _describe_likeness(pool)
+        result |= (_describe_duplicates(pool) if duplicates else {}) | _describe_likeness(pool)
         if result.get("leaked"):
             caveats.append(
                 f"{result['leaked']} pool images nearly repeat validation images. If the model was trained on this "
@@ -143,12 +145,16 @@ def _of_model(model: ModelFile, threshold: float | None, precision: float | None
     return {"threshold": threshold} | describe_held_out(judged, model.card.classes, threshold, precision)
 
 
-def _describe_likeness(pool: LabelledPool) -> Result:
-    """Counts, and the first images of each kind by name."""
+def _describe_duplicates(pool: LabelledPool) -> Result:
     dataset, original = pool.finished.dataset, pool.duplicate_of()
     repeats = np.flatnonzero(original >= 0)
     pairs = zip(dataset.names(repeats[:MOST_NAMED]), dataset.names(original[repeats[:MOST_NAMED]]), strict=True)
-    result: Result = {"duplicates": len(repeats), "duplicate_images": [{"name": a, "repeats": b} for a, b in pairs]}
+    return {"duplicates": len(repeats), "duplicate_images": [{"name": a, "repeats": b} for a, b in pairs]}
+
+
+def _describe_likeness(pool: LabelledPool) -> Result:
+    """Counts, and the first images of each kind by name."""
+    dataset, result = pool.finished.dataset, {}
     if pool.reference and pool.leak_of is not None:
         leaks = np.flatnonzero(pool.leak_of >= 0)
         theirs = pool.reference.tables["embeddings"]["name"].take(pool.leak_of[leaks[:MOST_NAMED]]).to_pylist()

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .errors import BadImageError, UserError
 from .images import Header, read_header
 from .masks import MaskRule, counted, require_whole_numbers
@@ -48,7 +50,8 @@ def load_volume(entry: Entry, rule: MaskRule) -> list[Loaded] | str:
             mask = read_volume(data, labels.file.member or labels.file.url, "label")
             _require_aligned(mask, labels.file, volume, entry.image)
             require_whole_numbers(mask.slices, str(labels.file))
-            targets = [counted(rule.ids(values.astype(int), str(labels.file))) for values in mask.slices]
+            ids = mask.slices.astype(np.uint8 if 0 <= mask.slices.min() <= mask.slices.max() <= 255 else int)
+            targets = [counted(rule.ids(values, str(labels.file))) for values in ids]
     except (BadImageError, FileNotFoundError) as error:
         return _reason(part, error)
     header = Header("npy", volume.slices.shape[2], volume.slices.shape[1], 1)

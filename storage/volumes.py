@@ -1,16 +1,15 @@
 """Medical volumes, NIfTI and HDF5, as slices that keep their exact values and know where they belong."""
 
-import gzip
 import io
 import posixpath
 import re
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from isal import igzip, isal_zlib
 from xxhash import xxh3_64_hexdigest
 
 from .errors import BadImageError, UserError
@@ -61,7 +60,7 @@ def read_volume(data: bytes, name: str, key: str) -> Volume:
     """`key` is the array of an HDF5 file. NIfTI is cut along its last axis, and HDF5 along its first."""
     try:
         volume = _read_hdf5(data, name, key) if name.lower().endswith(HDF5) else _read_nifti(data)
-    except (OSError, EOFError, ValueError, KeyError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, KeyError, isal_zlib.error) as error:
         raise BadImageError(f"not a whole volume ({error})") from error
     if volume.slices.dtype.kind not in "buif":
         raise BadImageError(f"its values are {volume.slices.dtype}, and not plain numbers")
@@ -71,7 +70,7 @@ def read_volume(data: bytes, name: str, key: str) -> Volume:
 def cut(volume: Volume, file: str) -> list[tuple[bytes, bytes]]:
     """Each slice's parts `image` and `volume`."""
     slices, alone = volume.slices, _ONE_SLICE.fullmatch(file)
-    spread = slices.ravel()[:: 1 + 2 * (slices.size // 2_000_000)].astype(float)
+    spread = slices.ravel()[:: 1 + 2 * (slices.size // 400_000)].astype(float)
     if not len(finite := spread[np.isfinite(spread)]):
         raise BadImageError("it holds no finite value")
     low, high = np.percentile(finite, WINDOW).tolist()
@@ -107,14 +106,14 @@ def encode_nifti(masks: Sequence[np.ndarray], header: bytes | None) -> bytes:
         own = (kind := _nifti_kind(header)).header_class(header)
         own["cal_min"] = own["cal_max"] = 0
         image = kind(values.reshape(own.get_data_shape()), None, own, dtype=np.uint8)
-    return gzip.compress(image.to_bytes(), 1, mtime=0)
+    return igzip.compress(image.to_bytes(), 1, mtime=0)
 
 
 def _read_nifti(data: bytes) -> Volume:
     nibabel = _library("nibabel")
     if (
         data.startswith(b"\x1f\x8b")
-        and len(data := gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES)) == MAX_BYTES
+        and len(data := igzip.IGzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES)) == MAX_BYTES
     ):
         raise BadImageError(f"it unpacks to more than {MAX_BYTES:,} bytes")
     try:

@@ -25,11 +25,12 @@ from .of_run import training_sections
 PRECISION = 0.95
 PICTURES = 6  # in a gallery
 SIDE = 360
+MOST_COMPARED = 100_000  # images; finding duplicates among more takes longer than all the rest
 
 
 def labels_page(pool: LabelledPool) -> Page:
     job, judged = pool.finished.job, found if not isinstance(found := judged_for(pool), str) else None
-    result = describe_pool(pool, None, PRECISION if judged else None, similar=True)
+    result = describe_pool(pool, None, PRECISION if judged else None, True, len(pool) <= MOST_COMPARED)
     kind = pool.kind
     page = Page("Report on model-made labels", pool.finished.root.url, _figures(result, kind), _findings(result, kind))
     histograms = np.array(result["class_histograms"])
@@ -78,7 +79,9 @@ def _findings(result: Result, kind: Kind) -> list[Finding]:
             f"A threshold of {kind.threshold} keeps {result['kept_percent']:.0f}% of the pool's {kind.units}. "
             f"On the validation set, {result['precision']:.1f}% of such {kind.units} are right."
         )
-    if result["duplicates"]:
+    if "duplicates" not in result:
+        findings.append("Near-duplicates were not looked for in a pool this large. `stats --similar` finds them.")
+    elif result["duplicates"]:
         findings.append(
             f"Near-duplicates of other images: {result['duplicates']:,}. `select --dedupe` leaves them out."
         )

@@ -81,7 +81,11 @@ def test_a_sweeps_report(opened, tmp_path, monkeypatch, span, expected):
     )
     run = {"steps": 40_000, "batch": 8, "device_seconds": 7200, "config": {"burn_in": 0}}
     runs = {
-        (size, seed): run | {"last_miou": {"teacher": rng.normal(60 + span - span * (1 + size / 2000) ** -0.5, 0.2)}}
+        (size, seed): run
+        | {
+            "task": "segmentation",
+            "last_miou": {"teacher": rng.normal(60 + span - span * (1 + size / 2000) ** -0.5, 0.2)},
+        }
         for size in sizes
         for seed in range(3)
     }
