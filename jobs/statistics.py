@@ -80,11 +80,7 @@ def describe_pool(
     else:
         held = describe_held_out(judged, job.classes, threshold, precision)
         result |= held | {"classes": [a | b for a, b in zip(result["classes"], held["classes"], strict=True)]}
-        counts = pool.column("count").astype(float)
-        counts = np.bincount(finished.dataset.units, counts)
-        sure = result["confidence_percent"]
-        estimate = judged.estimate_accuracy(sure / 100, counts.sum() ** 2 / (counts @ counts)) if sure else None
-        if estimate is None:
+        if (estimate := pool.estimate_accuracy(judged)) is None:
             units = "volumes" if pool.kind.has_volumes else "images"
             caveats.append(
                 f"Estimating the pool's accuracy takes predictions on {LEAST_IMAGES} validation {units} or more."

@@ -11,13 +11,12 @@ from ..storage.errors import UserError
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location
 from ..storage.references import Reference
-from ..storage.statistics import BINS, first_kept, image_numbers, matrix
+from ..storage.statistics import BINS, CENTRES, first_kept, image_numbers, matrix
 from ..storage.tasks import KINDS, Kind
 from . import similarity
-from .trust import Judged
+from .trust import Estimate, Judged
 
 SAMPLED_SHARDS = 64
-_SCORES = (np.arange(BINS) + 0.5) / BINS
 Reader = Callable[[pa.Table], np.ndarray]
 
 
@@ -72,14 +71,14 @@ class LabelledPool:
     def confidence(self) -> np.ndarray:
         """Of each image, or of its volume. Of boxes only those count that are usually kept, and without any it is 0."""
         if self.kind.target == "boxes":
-            return self._mean_over_boxes(_SCORES, np.arange(BINS) >= first_kept(self.kind.threshold))
+            return self._mean_over_boxes(CENTRES, np.arange(BINS) >= first_kept(self.kind.threshold))
         return self.finished.dataset.by_unit(self.column("confidence"))
 
     @cached_property
     def doubt(self) -> np.ndarray:
         """A box is in doubt where its score is near a half, and matters by its score."""
         if self.kind.target == "boxes":
-            return self._mean_over_boxes(np.minimum(_SCORES, 1 - _SCORES), _SCORES)
+            return self._mean_over_boxes(np.minimum(CENTRES, 1 - CENTRES), CENTRES)
         return 1 - self.confidence
 
     def _mean_over_boxes(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -87,6 +86,21 @@ class LabelledPool:
             matrix(table, "histogram") * weights for (table,) in self.finished.tables(("images", ["histogram"]))
         )
         return np.concatenate([own @ values / own.sum(1).clip(min=1e-9) for own in histograms])
+
+    def estimate_accuracy(self, judged: Judged) -> Estimate | None:
+        """Of all its predictions; or of the boxes that are usually kept, since most stored ones are faint."""
+        if self.kind.target == "boxes":
+            first, tables = first_kept(self.kind.threshold), self.finished.tables(("images", ["histogram"]))
+            counts = np.concatenate([matrix(table, "histogram")[:, first:].sum(1) for (table,) in tables])
+            judged, confidence = judged.from_bin(first), self.confidence
+        else:
+            counts, confidence = self.column("count"), self.column("confidence")
+        sizes = np.bincount(self.finished.dataset.units, counts)
+        if not sizes.any():
+            return None
+        return judged.estimate_accuracy(
+            float(np.average(confidence, weights=counts)), sizes.sum() ** 2 / (sizes @ sizes)
+        )
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([table[name].to_numpy().copy() for (table,) in self.finished.tables(("images", [name]))])

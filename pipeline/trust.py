@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..storage.statistics import BINS, image_numbers, matrix
+from ..storage.statistics import BINS, CENTRES, image_numbers, matrix
 from ..storage.volumes import volume_numbers
 
 LEVEL = 0.9  # of every interval
@@ -56,6 +56,12 @@ class Judged:
             np.add.at(total, rows, counts)
         return Judged(np.bincount(units, self.confidence) / np.bincount(units), *np.divmod(cells, classes), *totals)
 
+    def from_bin(self, first: int) -> "Judged":
+        """As if the predictions of lower confidence had never been made."""
+        judged, correct = (counts * (np.arange(BINS) >= first) for counts in (self.judged, self.correct))
+        confidence = self.by_image(judged @ CENTRES) / self.by_image(judged.sum(1)).clip(min=1)
+        return Judged(confidence, self.image, self.class_id, judged, correct)
+
     def by_class(self, classes: int) -> np.ndarray:
         """(2, K, BINS) judged and correct pixels."""
         totals = np.zeros((2, classes, BINS), np.int64)
@@ -103,7 +109,7 @@ class Judged:
         partly right, which is how a model errs at an edge.
         """
         wrong, pixels = self.judged - self.correct, self.judged.sum(1)
-        shares = wrong @ ((np.arange(BINS) + 0.5) / BINS) / (pixels + 0.01 * self.by_image(pixels)[self.image] + 1)
+        shares = wrong @ CENTRES / (pixels + 0.01 * self.by_image(pixels)[self.image] + 1)
         shares *= (wrong.sum(1) / pixels.clip(min=1)) ** 2
         np.maximum.at(scores := np.zeros(len(self.confidence)), self.image, shares)
         return scores

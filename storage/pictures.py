@@ -59,7 +59,10 @@ def drawn(
     """The image with its label. `scale` is the factor by which it has been resized."""
     if isinstance(label, np.ndarray):
         return overlay(image, label, has_background)
-    pen, size = ImageDraw.Draw(image := image.copy()), max(10, min(image.size) // 40)
+    pen, size = (
+        ImageDraw.Draw(image := image.copy()),
+        max(11, min(image.size) // (10 if isinstance(label, int) else 30)),
+    )
     font = ImageFont.load_default(size)
     if isinstance(label, int):
         label = [Box(label, (0, 0, (image.width - 1) / scale, (image.height - 1) / scale))] if label >= 0 else []

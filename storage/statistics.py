@@ -10,6 +10,7 @@ import pyarrow as pa
 from .index import Row
 
 BINS = 100  # of confidence, 1% each, so that any threshold in whole percents is exact
+CENTRES = (np.arange(BINS) + 0.5) / BINS
 
 _COUNTS = pa.list_(pa.int32(), BINS)
 _NAMES = {"key": pa.string(), "name": pa.string()}

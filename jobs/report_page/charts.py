@@ -70,7 +70,7 @@ def lines(axes: Axes, series: Series, x_label: str, colours: Sequence[str] = (),
 @_chart
 def reliability(axes: Axes, curves: Mapping[str, list[dict[str, Any]]], colours: Sequence[str]) -> None:
     for rows, colour in zip(curves.values(), colours, strict=True):
-        rows = [row for row in rows if row["count"] * 200 >= sum(row["count"] for row in rows)]
+        rows = [row for row in rows if row["count"] >= max(5, sum(row["count"] for row in rows) / 200)]
         axes.plot([row["confidence"] for row in rows], [row["accuracy"] for row in rows], ".-", color=colour)
     if len(curves) > 1:
         names = [printable(name)[:24] for name in curves]

@@ -30,7 +30,9 @@ MOST_COMPARED = 100_000  # images; finding duplicates among more takes longer th
 
 def labels_page(pool: LabelledPool) -> Page:
     job, judged = pool.finished.job, found if not isinstance(found := judged_for(pool), str) else None
-    result = describe_pool(pool, None, PRECISION if judged else None, True, len(pool) <= MOST_COMPARED)
+    result = describe_pool(
+        pool, None, PRECISION if judged else None, True, len(pool) <= MOST_COMPARED and not pool.kind.has_volumes
+    )
     kind = pool.kind
     page = Page("Report on model-made labels", pool.finished.root.url, _figures(result, kind), _findings(result, kind))
     histograms = np.array(result["class_histograms"])
@@ -68,9 +70,10 @@ def _figures(result: Result, kind: Kind) -> list[tuple[str, str]]:
 def _findings(result: Result, kind: Kind) -> list[Finding]:
     findings = []
     if result["estimated_accuracy"] is not None:
+        judged = f"boxes from {kind.threshold} up" if kind.target == "boxes" else kind.units
         low, high = result["estimated_accuracy_interval"].values()
         findings.append(
-            f"About {result['estimated_accuracy']:.1f}% of the pool's {kind.units} are labelled right ({low:.1f} to "
+            f"About {result['estimated_accuracy']:.1f}% of the pool's {judged} are labelled right ({low:.1f} to "
             f"{high:.1f}), judging by {result['validation_images']:,} validation "
             f"{'volumes' if kind.has_volumes else 'images'}."
         )
@@ -79,9 +82,9 @@ def _findings(result: Result, kind: Kind) -> list[Finding]:
             f"A threshold of {kind.threshold} keeps {result['kept_percent']:.0f}% of the pool's {kind.units}. "
             f"On the validation set, {result['precision']:.1f}% of such {kind.units} are right."
         )
-    if "duplicates" not in result:
+    if result["images"] > MOST_COMPARED:
         findings.append("Near-duplicates were not looked for in a pool this large. `stats --similar` finds them.")
-    elif result["duplicates"]:
+    elif result.get("duplicates"):
         findings.append(
             f"Near-duplicates of other images: {result['duplicates']:,}. `select --dedupe` leaves them out."
         )
@@ -103,12 +106,14 @@ def _findings(result: Result, kind: Kind) -> list[Finding]:
 
 
 def _galleries(pool: LabelledPool) -> list[Section]:
-    dataset, confidence = pool.finished.dataset, pool.confidence
+    dataset, has_volumes = pool.finished.dataset, pool.kind.has_volumes
+    confidence, doubt = (own := pool.column("confidence"), 1 - own) if has_volumes else (pool.confidence, pool.doubt)
 
     kind = pool.kind
     reading = Reading(kind, dataset.manifest.classes, first_kept(kind.threshold) if kind.target == "boxes" else 0)
 
     def gallery(title: str, text: str, rows: np.ndarray, caption: Callable[[int], str], left: str = "") -> Section:
+        rows = rows[np.sort(np.unique(dataset.units[rows], return_index=True)[1])]  # one slice of a volume
         found = dict(
             dataset.rows(chosen := rows[:PICTURES].tolist(), [*dataset.manifest.labeled_parts, *[left] * bool(left)])
         )
@@ -126,15 +131,15 @@ def _galleries(pool: LabelledPool) -> list[Section]:
         gallery(
             "The surest images", "With their model-made labels.", np.lexsort((-confidence, shown < 0.02)), sureness
         ),
-        gallery("The least sure", "", np.argsort(-pool.doubt), sureness),
+        gallery("The least sure", "", np.argsort(-doubt), sureness),
     ]
     if (distance := pool.distance) is not None:
         text = "The farthest from the labelled set. Up to a distance of 1 is usual."
         sections.append(gallery("The oddest", text, np.argsort(-distance), lambda row: f"distance {distance[row]:.2f}"))
     if "truth" in dataset.manifest.parts:
-        doubt, text = pool.disagreement(), "The given labels on the left, and the model's on the right."
-        rows = np.argsort(-doubt)
-        sections.append(gallery("Likely label errors", text, rows, lambda row: f"score {doubt[row]:.2f}", "truth"))
+        wrong, text = pool.disagreement(), "The given labels on the left, and the model's on the right."
+        rows = np.argsort(-wrong)
+        sections.append(gallery("Likely label errors", text, rows, lambda row: f"score {wrong[row]:.2f}", "truth"))
     return sections
 
 
@@ -143,6 +148,6 @@ def _picture(dataset: Dataset, row: Row, reading: Reading, caption: str, left: s
         (sample,) = read_samples(dataset.location, [row])
     except UserError as error:  # the labels only point to the pool, which may have gone
         return Picture(b"", row.name, str(error))
-    parts = [*[left or None] * (bool(left) or reading.kind.target != "cls"), reading.kind.target]
+    parts = [*[left or None] * (bool(left) or reading.kind.has_masks), reading.kind.target]
     reading.picture(sample, parts, SIDE).save(sink := io.BytesIO(), "JPEG", quality=85)
     return Picture(sink.getvalue(), row.name, caption)

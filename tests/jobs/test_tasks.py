@@ -54,7 +54,10 @@ def test_it_learns_and_every_command_serves_it(task, done, task_sets, tmp_path):
     )
     assert summary["images"] == count
     on_val = jobs.stats(root / "val-labels")
-    assert on_val["estimated_accuracy"] == pytest.approx(on_val["validation_accuracy"], abs=3)
+    if task == "detection":
+        assert on_val["estimated_accuracy"] in (None, pytest.approx(on_val["precision"] or 0, abs=3))
+    else:
+        assert on_val["estimated_accuracy"] == pytest.approx(on_val["validation_accuracy"], abs=3)
     for by in ("reliable", "balanced", "unsure", "odd"):
         assert jobs.select(root / "labels", tmp_path / by, by=by, count=3, keep_leaks=True)["images"] == 3
     assert jobs.select(root / "val-labels", tmp_path / "errors", by="errors", count=3)["images"] == 3

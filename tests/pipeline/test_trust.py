@@ -86,3 +86,11 @@ def test_a_varied_shortlist_visits_every_cluster():
     assert chosen[0] == 0
     assert sorted(chosen // 40) == [0, 1, 2, 3, 4]
     assert sorted(similarity.varied(points[[0, 0, 0]], np.zeros(3), 9)) == [0, 1, 2]
+
+
+def test_faint_predictions_can_be_left_out_of_an_estimate():
+    counts = np.zeros((2, 12, 100), np.int64)
+    counts[0, :, 10], counts[0, :, 70], counts[1, :, 70] = 90, 10, 8
+    judged = Judged(np.full(12, 0.165), np.arange(12), np.zeros(12, int), *counts)
+    assert judged.estimate_accuracy(0.165, 100).value == pytest.approx(8)
+    assert judged.from_bin(50).estimate_accuracy(0.705, 100).value == pytest.approx(80)
