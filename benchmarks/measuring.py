@@ -3,8 +3,8 @@
 import json
 import os
 import select
-import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,7 +26,8 @@ class Measured(NamedTuple):
 def measure(*command: object, stop_when: Callable[[], bool] = lambda: False) -> Measured:
     """The command prints one JSON object, or nothing. Once `stop_when` holds it gets a SIGTERM."""
     began, peaks, is_stopped = time.monotonic(), {}, False
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    output = tempfile.TemporaryFile()  # noqa: SIM115  a pipe would fill
+    process = psutil.Popen(list(map(str, command)), stdout=output)
     ended = os.pidfd_open(process.pid)
     while True:
         if select.select([ended], [], [], 0.5)[0]:
@@ -44,4 +45,5 @@ def measure(*command: object, stop_when: Callable[[], bool] = lambda: False) -> 
     if code and not is_stopped:
         raise RuntimeError(f"{command} exited with {code}")
     driver = peaks.pop(process.pid, 0)
-    return Measured(seconds, driver, max(peaks.values(), default=0), json.loads(process.stdout.read() or "{}"))
+    output.seek(0)
+    return Measured(seconds, driver, max(peaks.values(), default=0), json.loads(output.read() or "{}"))

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..storage.errors import DamagedError, UserError
@@ -16,7 +16,7 @@ from .nodes import Nodes
 
 U = TypeVar("U")
 TRIES = 3
-RAY_SECONDS = 15  # work that would take this long in one process repays starting Ray
+RAY_SECONDS = 15  # the rest of a job that would take this long in one process repays starting Ray
 POLL_SECONDS = 0.5
 STUCK_SECONDS = 1800  # a GPU's worker that finishes no image for this long is ended
 CPUS_PER_NETWORK = 4  # more threads than this add little to one image, so a larger machine runs several networks
@@ -36,7 +36,6 @@ class Work(Generic[U]):
     size: Callable[[U], int]  # in images
     files: Sequence[Location]  # that every node must see
     load: Callable[[U], Any] = lambda unit: unit  # what the worker is called with, made only when its turn comes
-    seconds_each: float = 0  # roughly, for an image, where no network runs
     device: str | None = "cpu"  # or gpu, or None for a GPU if there is one
     runs_network: bool = False  # such a worker takes two units at once, and reports its progress through `on_progress`
     wait_minutes: float | None = None
@@ -44,23 +43,29 @@ class Work(Generic[U]):
 
 def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> Iterator[tuple[U, Any]]:
     """Each unit with its result, or with SetAside, in the order of finishing."""
-    if not work.units:
-        return
-    if workers is None and not on_cluster():
-        if work.runs_network:
-            workers = local_gpus(work.device) or max(1, local_cpus() // CPUS_PER_NETWORK)
-        else:
-            workers = local_cpus() if work.seconds_each * sum(map(work.size, work.units)) > RAY_SECONDS else 1
-    workers = workers and min(workers, len(work.units))
-    if workers == 1 and not on_cluster():
-        host = _Host()
+    units, is_local = work.units, not on_cluster()
+    may_spread = is_local and workers is None and not work.runs_network and local_cpus() > 1
+    if workers is None and is_local and units:
+        workers = (local_gpus(work.device) or max(1, local_cpus() // CPUS_PER_NETWORK)) if work.runs_network else 1
+    if is_local and units and min(workers or 1, len(units)) == 1:
+        host, left, rates = _Host(), sum(map(work.size, units)), []
         host.start(work.make, lambda images: bar.show(done + host.progress(images)))
-        for unit in work.units:
-            yield unit, host.run(work.load(unit))
-            bar.show(done := done + work.size(unit))
-    else:
-        with connect(workers) as nodes:
-            yield from _ActorPool(work, workers, nodes).run(bar, done)
+        for number, unit in enumerate(units, 1):
+            began, size = time.monotonic(), work.size(unit)
+            outcome = host.run(work.load(unit))
+            rates.append((time.monotonic() - began) / size)
+            yield unit, outcome
+            bar.show(done := done + size)
+            # The first unit also pays for imports, and any one may meet a busy disk.
+            if may_spread and 1 < number < len(units) - 1 and min(rates[-3:]) * (left - size) > RAY_SECONDS:
+                units, workers = units[number:], local_cpus()
+                break
+            left -= size
+        else:
+            return
+    if units:
+        with connect(workers := workers and min(workers, len(units))) as nodes:
+            yield from _ActorPool(replace(work, units=units), workers, nodes).run(bar, done)
 
 
 class _Host:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 MOST_LISTED = 20
-UNPRINTED = ("config", "histogram", "class_histograms", "reliability", "caveats")  # for --json alone
+UNPRINTED = ("config", "histogram", "reliability", "caveats")  # for --json alone
 PLAIN_SECONDS = 15  # between progress lines, where there is no terminal to draw a bar on
 
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)

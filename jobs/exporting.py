@@ -85,7 +85,7 @@ def _export_volumes(dataset: Dataset, exporter: VolumeExporter, parts: list[str]
 
     with claimed(exporter.dest) as claim:
         files = [claim.file, dataset.location / Manifest.FILE]
-        work = Work(lambda: exporter, list(volume_units(dataset)), lambda unit: len(unit.rows), files, loaded, 1e-3)
+        work = Work(lambda: exporter, list(volume_units(dataset)), lambda unit: len(unit.rows), files, loaded)
         return _run(work, len(dataset), 0, workers, claim)
 
 
@@ -122,7 +122,7 @@ def _export_pieces(
         return ExportUnit(markers[piece], dataset.location / dataset.pieces[piece], list(targets))
 
     found, files = len(dataset) - sum(map(size, todo)), [claim.file, dataset.location / Manifest.FILE]
-    work = Work(lambda: exporter, todo, size, files, unit, seconds_each=5e-3 if exporter.is_slow else 2e-4)
+    work = Work(lambda: exporter, todo, size, files, unit)
     return _run(work, len(dataset), found, workers, claim)
 
 

@@ -19,7 +19,6 @@ from .console import Result, note, progress, timing, warn
 from .inspection import describe_dataset
 
 MOST_NEIGHBOURS = 100
-VOLUME_BYTES_PER_SECOND = 30e6
 
 
 def pack(
@@ -99,12 +98,7 @@ def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> i
         sum(shard.images for shard in shards),
         Location(generation.plan_of(generation.shards[0]).entries[0].image.url),
     )
-    seconds_each = 3e-3 if "mask" in packer.parts else 1e-4 if first.is_local else 5e-4
-    if packer.kind.has_volumes:
-        seconds_each = first.stat().size / VOLUME_BYTES_PER_SECOND
-    work = Work(
-        lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of, seconds_each
-    )
+    work = Work(lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of)
     with progress("Packing", source.count, source.count - todo, claim) as bar:
         outcomes = run_units(work, workers, bar, source.count - todo)
         set_aside = [(shard, outcome) for shard, outcome in outcomes if isinstance(outcome, SetAside)]

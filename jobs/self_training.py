@@ -170,7 +170,7 @@ def _compare(pool: Dataset, snapshots: list[Dataset]) -> np.ndarray:
         return [(s.location, [by[n] for n in own]) for s, by, own in zip(snapshots, found, wanted, strict=True)]
 
     units = [rows for rows in np.split(known, np.searchsorted(known, pool.starts[1:-1])) if len(rows)]
-    work = Work(lambda: stabilities, units, len, [snapshots[0].location / Manifest.FILE], masks, seconds_each=5e-3)
+    work = Work(lambda: stabilities, units, len, [snapshots[0].location / Manifest.FILE], masks)
     with progress("Ranking by stability", len(known)) as bar:
         for rows, outcome in run_units(work, None, bar):
             if isinstance(outcome, SetAside):

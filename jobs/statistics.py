@@ -34,6 +34,7 @@ def stats(
     if root.is_file() or RunRecord.find(root) or Rounds.find(root):
         return _of_model(ModelFile.open(root), threshold, precision, val is not None or similar)
     result = describe_pool(open_pool(root, val), threshold, precision, similar)
+    del result["class_histograms"]  # for the report alone
     for caveat in result["caveats"]:
         warn(caveat)
     return result

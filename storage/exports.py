@@ -198,10 +198,6 @@ class Exporter:
     reading: Reading
     parts: list[str]
 
-    @property
-    def is_slow(self) -> bool:
-        return self.form not in ("png", "csv") or bool(self.reading.least)
-
     def __call__(self, unit: ExportUnit) -> int:
         """Returns how many files were there already."""
         form = FORMATS[self.form]

@@ -19,6 +19,7 @@ HDF5 = (".h5", ".hdf5")
 ENDINGS = (".nii.gz", ".nii", *HDF5)
 MAX_VOXELS = 1_000_000_000
 WINDOW = (0.5, 99.5)  # the percentiles of a volume that a network sees as black and white
+_UNREADABLE: Any = (OSError, EOFError, ValueError, KeyError, isal_zlib.error)
 _ONE_SLICE = re.compile(r"(.+)_slice_(\d{1,4})(\.h5|\.hdf5)", re.IGNORECASE)  # as ACDC's training set comes
 
 
@@ -60,7 +61,7 @@ def read_volume(data: bytes, name: str, key: str) -> Volume:
     """`key` is the array of an HDF5 file. NIfTI is cut along its last axis, and HDF5 along its first."""
     try:
         volume = _read_hdf5(data, name, key) if name.lower().endswith(HDF5) else _read_nifti(data)
-    except (OSError, EOFError, ValueError, KeyError, isal_zlib.error) as error:
+    except _UNREADABLE as error:
         raise BadImageError(f"not a whole volume ({error})") from error
     if volume.slices.dtype.kind not in "buif":
         raise BadImageError(f"its values are {volume.slices.dtype}, and not plain numbers")

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -116,3 +117,15 @@ def test_a_sweeps_runs_share_two_actors(sets, tmp_path):
     ours, theirs = ([row["miou"] for row in json.loads(done.stdout)["sizes"]] for done in (shared, alone))
     assert len(ours) == 3
     assert ours == pytest.approx(theirs, abs=0.5)
+
+
+def test_a_job_moves_to_actors_once_it_proves_long(sets, tmp_path):
+    script = (
+        "import sys; from labelmill.jobs import actors, pack; actors.local_cpus = lambda: 2\n"
+        "for actors.RAY_SECONDS in (1000, 0):\n"
+        f"    pack({str(sets.pictures)!r}, f'set-{{actors.RAY_SECONDS}}', shard_size=3)\n"
+        "    open('used', 'a').write(str('ray' in sys.modules))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "used").read_text() == "FalseTrue"
+    assert stored(tmp_path / "set-0", "image") == stored(sets.pool, "image")
