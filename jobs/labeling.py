@@ -7,8 +7,10 @@ from typing import Any
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile, classes_match
 from ..storage.claims import claimed
+from ..storage.dataset import Manifest
 from ..storage.documents import require_empty, require_same
 from ..storage.errors import DamagedError, UserError, check_bad_share, listed
+from ..storage.generations import Packing
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.pools import Pool, Todo
@@ -17,7 +19,10 @@ from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
 from .console import Result, progress, skipped_fields, timing, warn
 from .estimating import estimate
+from .packing import pack
 from .settings import Settings, read_settings
+
+SLICES = "slices"  # in the labels of volumes that were not packed
 
 
 def label(
@@ -37,7 +42,10 @@ def label(
         raise UserError(f"--limit {limit} leaves nothing to label. Give 1 or more.")
     config = Config.parse(read_settings(settings), "label")
     file, output = ModelFile.open(model), Location.of(labels)
-    images, kind = Pool.open(Location.of(pool), file.card.task), KINDS[file.card.task]
+    source, kind = Location.of(pool), KINDS[file.card.task]
+    if kind.has_volumes and not (dry_run or Manifest.find(source) or Packing.find(source)):
+        source = _cut_into_slices(source, output, file.card.task)
+    images = Pool.open(source, file.card.task)
     for message in images.notes:
         warn(message)
     manifest = images.dataset.manifest
@@ -99,6 +107,15 @@ def label(
     return result | {"shards": len(finished.notes), "resumed_from": total - todo} | timing(began, todo)
 
 
+def _cut_into_slices(volumes: Location, output: Location, task: str) -> Location:
+    """Labels point to their images, and a slice has no bytes of its own in a compressed volume."""
+    slices = output / SLICES
+    if not (LabelsRecord.find(output) or Manifest.find(slices) or Packing.find(slices)):
+        require_empty(output, "labels")
+    pack(volumes, slices, task=task, unlabeled=True)
+    return slices
+
+
 def make_labeler(*arguments: Any) -> Any:
     from ..pipeline.workers import Labeler  # on the worker, so that a driver of actors need not load torch
 
@@ -109,7 +126,8 @@ def _finished(output: Location, job: LabelsRecord) -> Finished:
     """What the output holds already. Labels that hold nothing yet bind no setting."""
     saved = LabelsRecord.find(output)
     if saved is None:
-        require_empty(output, "labels")
+        if job.pool != (output / SLICES).url:
+            require_empty(output, "labels")
         return Finished(output, job, {})
     finished, digest = Finished.read(output, saved), "the digest of the model's weights"
     if finished.notes:

@@ -70,8 +70,10 @@ class Config(BaseModel):
     steps: int | None = _key(
         None, "Length of the run. Auto: `epochs` passes over the pools, and at least `min_steps`", gt=0
     )
-    epochs: int = _key(20, "Passes over the pools (or the labelled set, without one) when `steps` is auto", gt=0)
-    min_steps: int | None = _key(None, "The shortest run when `steps` is auto. Auto: 1,000; 400 for detection", gt=0)
+    epochs: int | None = _key(
+        None, "Passes over the pools (or the labelled set) when `steps` is auto. Auto: 20; 2 for classification", gt=0
+    )
+    min_steps: int | None = _key(None, "The shortest run when `steps` is auto. Auto: by task, from 200 to 1,000", gt=0)
     probe: bool | None = _key(None, "Start from a linear classifier on the encoder. Auto: in all but long runs")
     burn_in: int | None = _key(None, "First steps on labels alone. Auto: half of a short run, and at most 500", ge=0)
     ramp: int | None = _key(None, "Steps after those, over which the pool's weight rises. Auto: 0 but for PseCo", ge=0)
@@ -266,9 +268,7 @@ class Config(BaseModel):
 
     def fitted(self, data: Data, has_teacher: bool = False, encoder: Architecture | None = None) -> "Fitted":
         """Choose what was left to the job from the data and the run's length."""
-        asked = dict(zip(("method", "encoder"), TASK_DEFAULTS[data.task], strict=True)) | self.model_dump(
-            exclude_none=True
-        )
+        asked = TASK_DEFAULTS[data.task]._asdict() | self.model_dump(exclude_none=True)
         encoder = self.model_copy(update=asked).architecture(encoder)
         config = Fitted.model_validate(choose(asked, data, encoder, has_teacher) | asked)
         if data.task not in METHODS[config.method].tasks:

@@ -11,13 +11,20 @@ SHORT_RUN, LONG_RUN = 8_000, 160_000  # steps times batch
 FEW_LABELS, MANY_LABELS = 50, 5_000  # images
 LEAST_BOX = 24  # pixels on a side, that a class's usual box keeps when a short run reduces the images
 
-# The method with a pool, and the encoder.
+
+class Usual(NamedTuple):
+    method: str  # with a pool
+    encoder: str
+    epochs: int = 20
+    min_steps: int = 1000
+
+
 TASK_DEFAULTS = {
-    "segmentation": ("unimatch-v2", "dinov2-small"),
-    "change": ("unimatch-v2", "dinov2-small"),
-    "medical": ("unimatch-v1", "unet"),
-    "classification": ("unimatch-v2", "dinov2-small"),
-    "detection": ("pseco", "resnet50.a1_in1k"),
+    "segmentation": Usual("unimatch-v2", "dinov2-small"),
+    "change": Usual("unimatch-v2", "dinov2-small", min_steps=400),
+    "medical": Usual("unimatch-v1", "unet"),
+    "classification": Usual("unimatch-v2", "dinov2-small", epochs=2, min_steps=200),
+    "detection": Usual("pseco", "resnet50.a1_in1k", min_steps=400),
 }
 
 
@@ -36,13 +43,11 @@ def fade(value: float, full: float, gone: float) -> float:
 
 def choose(asked: dict[str, Any], data: Data, encoder: Architecture, has_teacher: bool) -> dict[str, Any]:
     """All that only suits a short run or few labels fades out, so that a long run is the published one."""
-    min_steps = asked.get("min_steps", 400 if data.task == "detection" else 1000)
-    steps = asked.get("steps") or max(min_steps, asked["epochs"] * (data.epoch_images // asked["batch"]))
+    steps = asked.get("steps") or max(asked["min_steps"], asked["epochs"] * (data.epoch_images // asked["batch"]))
     short = fade(steps * asked["batch"], SHORT_RUN, LONG_RUN) if asked["adapt"] else 0
     method, few = asked["method"], fade(data.labeled_images, FEW_LABELS, MANY_LABELS)
     teaches_itself = method not in ("supervised", "self-training") and not has_teacher
     chosen = {
-        "min_steps": min_steps,
         "steps": steps,
         "crop": min(PAPER_CROP, data.short_side),
         "validate_every": max(200, math.ceil(steps / 10)),

@@ -201,9 +201,9 @@ class CocoBoxes(Coco):
 
     def _name_classes(self, document: _Document, file: File) -> dict[int, int]:
         categories = sorted(document.categories, key=lambda category: category.id)
-        spellings = {category.name.casefold(): category.name for category in categories}  # Roboflow repeats names
+        spellings = {own.name.strip().casefold(): own.name.strip() for own in categories}  # Roboflow repeats names
         self._names, numbers = list(spellings.values()), {name: number for number, name in enumerate(spellings)}
-        return {category.id: numbers[category.name.casefold()] for category in categories}
+        return {category.id: numbers[category.name.strip().casefold()] for category in categories}
 
 
 def _parse(file: File) -> _Document:

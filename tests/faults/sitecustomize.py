@@ -38,7 +38,7 @@ def hold(name, value):
 
 def before(owner, name, action):
     original = getattr(owner, name)
-    setattr(owner, name, lambda self, *args: (action(*args), original(self, *args))[1])
+    setattr(owner, name, lambda self, *args, **options: (action(*args), original(self, *args, **options))[1])
 
 
 def on_shard(unit):

@@ -146,6 +146,21 @@ def test_volumes_come_back_with_their_geometry_and_score_as_eval_says(done, task
     assert (predicted.mask == mask).mean() > 0.999
 
 
+def test_loose_volumes_are_labelled_as_packed_ones(done, task_sets, tmp_path):
+    root, source = done("medical"), task_sets("medical")["unlabeled"].with_name("unlabeled-files")
+    assert [jobs.label(root / "run", source, tmp_path / "labels", settings=FP32)["resumed_from"] for _ in "12"] == [
+        0,
+        24,
+    ]
+    ours, theirs = stored_planes(tmp_path / "labels"), stored_planes(root / "labels")
+    assert all((ours[name] == theirs[name]).mean() > 0.995 for name in theirs)
+    jobs.label(root / "run", source / "imagesTr/case_10.nii.gz", tmp_path / "one")
+    jobs.export(tmp_path / "one", tmp_path / "out")
+    assert nibabel.load(tmp_path / "out/case_10.nii.gz").shape == (26, 20, 3)
+    with pytest.raises(jobs.UserError, match="already holds other files"):
+        jobs.label(root / "run", source, tmp_path / "out")
+
+
 def test_no_volume_is_split(done, task_sets, tmp_path):
     root, inputs = done("medical"), task_sets("medical")
     assert jobs.select(root / "labels", tmp_path / "some", count=4, keep_leaks=True)["images"] == 6
@@ -202,7 +217,10 @@ def test_mixing_tasks_up_is_refused(done, task_sets, sets, tmp_path):
     for call, message in [
         (lambda: jobs.eval(done("classification") / "run", sets.val), "is for segmentation"),
         (lambda: jobs.label(done("change") / "run", sets.pool, tmp_path / "x"), "again with --task change"),
-        (lambda: jobs.label(done("medical") / "run", tmp_path / "loose", tmp_path / "x"), "pack --task medical"),
+        (
+            lambda: jobs.label(done("medical") / "run", tmp_path / "loose", tmp_path / "x", dry_run=True),
+            "pack --task medical",
+        ),
         (lambda: jobs.train(**task_sets("change") | {"unlabeled": sets.pool}, out=tmp_path / "x"), "--task change"),
         (lambda: jobs.export(done("detection") / "labels", tmp_path / "x", format="png"), "Choose from: coco"),
         (lambda: jobs.load(done("detection") / "run", settings={"flip": True}), "apply to masks"),
