@@ -49,7 +49,7 @@ class Bar:
         self._display, self._title, self._total, self._claim = display, title, total, claim
         self._task = display.add_task(title, total=total, completed=done, detail="")
         self._printed_at = time.monotonic()
-        self._initial, self._first = done, (done, self._printed_at)
+        self._initial, self._first, self._began = done, (done, self._printed_at), self._printed_at
         self.show(done)
 
     def show(self, done: int, detail: str = "") -> None:
@@ -58,9 +58,8 @@ class Bar:
         if self._first[0] == self._initial:  # the rate leaves out the time taken to start
             self._first = (done, now)
         if self._claim:
-            self._claim.report(
-                self._title, done, self._total, (done - self._first[0]) / max(1e-9, now - self._first[1])
-            )
+            first, since = self._first if done > self._first[0] else (self._initial, self._began)  # all came at once
+            self._claim.report(self._title, done, self._total, (done - first) / max(1e-9, now - since))
         if not _errors.is_terminal and now - self._printed_at > PLAIN_SECONDS and done != self._initial:
             self._printed_at = now
             note(f"{self._title} {done}/{self._total}  {detail}".rstrip())
