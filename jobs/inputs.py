@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ..models.catalog import ENCODERS, Architecture
 from ..models.weights import ModelCard
@@ -156,7 +155,7 @@ def _require_other_volumes(val: Dataset, trained_on: Dataset, shared: np.ndarray
     """ACDC's slices come in files of their own, and show their volume only by its name."""
     cases: list[dict[str, int]] = [{}, {}]  # a row of each
     for own, dataset, gone in zip(cases, (val, trained_on), (set(), set(shared.tolist())), strict=True):
-        for row, name in enumerate(pa.concat_tables(dataset.tables(["name"]))["name"].to_pylist()):
+        for row, name in enumerate(dataset.column("name")):
             if row not in gone or len(gone) == len(dataset):
                 own[volume_stem(volume_of(name)).rpartition("/")[2]] = row
 

@@ -20,7 +20,7 @@ THUMBNAIL = 12
 
 class Predictor:
     def __init__(self, network: Any, card: ModelCard, config: Config, worker: Worker) -> None:
-        self._network, self._card, self._config, self._worker = network, card, config, worker
+        self._network, self._card, self._worker = network, card, worker
         self._precision: Precision = worker.precision(config.precision)
         self._most = config.micro_batch or (GPU_MICRO_BATCH if worker.is_gpu else CPU_BATCH)
 

@@ -133,7 +133,7 @@ class Dataset:
     def units(self) -> np.ndarray:
         """For each row, the number of what must not be split: its volume, or else the image itself."""
         if self.manifest.kind.has_volumes:
-            return volume_numbers(pa.concat_tables(self.tables(["name"]))["name"].to_pylist())
+            return volume_numbers(self.column("name"))
         return np.arange(len(self))
 
     def by_unit(self, values: np.ndarray) -> np.ndarray:

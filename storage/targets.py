@@ -40,7 +40,11 @@ def mask_counts(histogram: Sequence[int]) -> dict[int, int]:
     return {IGNORED if value == IGNORE else value: count for value, count in enumerate(histogram) if count}
 
 
+def box_counts(boxes: Sequence[Box]) -> Counter[int]:
+    return Counter(box.class_id for box in boxes if not box.ignore)
+
+
 def counts_in(part: str, data: bytes) -> Mapping[int, int]:
     if part == "mask":
         return mask_counts(decode_plane(data).histogram())
-    return Counter(box.class_id for box in decode_boxes(data) if not box.ignore) if part == "boxes" else {int(data): 1}
+    return box_counts(decode_boxes(data)) if part == "boxes" else {int(data): 1}

@@ -20,7 +20,7 @@ class VolumeUnit(NamedTuple):
 
 def volume_units(dataset: Dataset) -> Iterator[VolumeUnit]:
     rows: dict[str, list[int]] = {}
-    for number, name in enumerate(pa.concat_tables(dataset.tables(["name"]))["name"].to_pylist()):
+    for number, name in enumerate(dataset.column("name")):
         rows.setdefault(volume_of(name), []).append(number)
     files = file_names(pa.chunked_array([[f"{volume_stem(name)}.nii" for name in rows]]), ".nii.gz").to_pylist()
     return map(VolumeUnit, files, rows.values())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..errors import UserError
 from ..images import Header
 from ..masks import MaskRule, require_size
-from ..targets import Box, Target, counts_in, encode_boxes
+from ..targets import Box, Target, box_counts, encode_boxes
 from .archives import File
 
 Corners = tuple[float, float, float, float]
@@ -35,7 +35,7 @@ class Boxes(NamedTuple):
             (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
             if left < right and top < bottom:
                 kept.append(Box(rule.id_of(label, str(self.file)), (left, top, right, bottom), ignore=is_ignored))
-        return Target(data := encode_boxes(kept), counts_in("boxes", data))
+        return Target(encode_boxes(kept), box_counts(kept))
 
 
 def empty_boxes(annotations: list[Boxes]) -> list[str]:

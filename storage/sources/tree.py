@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
 from braceexpand import braceexpand
@@ -117,12 +117,12 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else volume_stem(name)
 
 
-def grouped(names: Iterable[str], by_base_name: bool = False) -> dict[str, list[str]]:
-    """Names by their stem, in one letter case."""
-    stems: dict[str, list[str]] = {}
+def grouped(names: Iterable[str], key: Callable[[str], str] = stem_of) -> dict[str, list[str]]:
+    """Names by their stem or another key, in one letter case."""
+    groups: dict[str, list[str]] = {}
     for name in names:
-        stems.setdefault(stem_of(posixpath.basename(name) if by_base_name else name).casefold(), []).append(name)
-    return stems
+        groups.setdefault(key(name).casefold(), []).append(name)
+    return groups
 
 
 def safe_name(name: str, origin: str) -> str:
@@ -143,7 +143,7 @@ class Finder:
     def matches(self, path: str) -> list[str]:
         if path in self.files:
             return [path]
-        self._by_base_name = self._by_base_name or grouped(self.files, by_base_name=True)
+        self._by_base_name = self._by_base_name or grouped(self.files, lambda name: stem_of(posixpath.basename(name)))
         wanted, base = f"/{path.casefold()}", posixpath.basename(path).casefold()
         spellings = {name: f"/{name.casefold()}" for name in self._by_base_name.get(stem_of(base), [])}
         spellings |= {name: f"/{stem_of(name).casefold()}" for name in self._by_base_name.get(base, [])}

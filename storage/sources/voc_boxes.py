@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from xml.etree import ElementTree
@@ -13,7 +13,7 @@ from .archives import File
 from .boxes import Boxes
 from .lists import ClassList, named_classes
 from .source import Annotation, Layout, Request
-from .tree import Tree
+from .tree import Tree, grouped
 from .voc import ListedSplits
 
 MAX_XML_BYTES = 50_000_000
@@ -29,8 +29,8 @@ class VocBoxes(ListedSplits):
         below = tree.below(["JPEGImages"])
         self.images = {name: tree.images[name] for name in below} if below else tree.images
         self.find_lists(r"ImageSets/Main/([^/_]+)\.txt")  # those with an underscore are for one class each
-        self._by_place = _grouped(files, _place)
-        self._by_base_name = _grouped(files, _base_name)
+        self._by_place = grouped(files, _place)
+        self._by_base_name = grouped(files, _base_name)
         self._images_so_named = Counter(map(_base_name, self.images))
 
     @classmethod
@@ -68,13 +68,6 @@ def _place(name: str) -> str:
     """Without the folders that only keep images and annotations apart."""
     folders = (part for part in name.casefold().split("/")[:-1] if part not in _KINDS_OF_FILE)
     return "/".join([*folders, _base_name(name)])
-
-
-def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(key(name), []).append(name)
-    return groups
 
 
 class _NoDoctype(ElementTree.TreeBuilder):
