@@ -1,120 +1,81 @@
-"""Every command on every task, beside its floor: the least work on the same bytes, or decoding and the bare network."""
+"""Every command on every task, beside its floor."""
 
 import argparse
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from isal import igzip
+import floors
 from labelmill import jobs
-from labelmill.pipeline.config import Config
-from labelmill.pipeline.hardware import Worker
-from labelmill.pipeline.model_files import ModelFile
-from labelmill.pipeline.workers import load_predictor
-from labelmill.storage.ahead import map_ahead
-from labelmill.storage.dataset import Dataset
-from labelmill.storage.images import decode_plane
+from labelmill.pipeline.methods import METHODS
 from labelmill.storage.location import Location
-from labelmill.storage.pictures import pixels_of
 from labelmill.storage.tasks import KINDS
 from measuring import LABELMILL, measure
 from sources import write_source
-from xxhash import xxh3_64_intdigest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import servers
 
 TINY = {"encoder": "tiny-untrained", "crop": 56, "rois": 16, "probe": False}
-EAGER = {"compile": False}
+EAGER = {"settings": {"compile": False}}
+FEW = 32
+Command = tuple[str, list[Location], dict[str, Any], Callable[[], float]]  # its title, arguments, options and floor
 
 
-def timed(function: Callable[[], object]) -> float:
-    began = time.monotonic()
-    function()
-    return time.monotonic() - began
+def commands(task: str, root: Location, options: argparse.Namespace) -> list[Command]:
+    files, data, run, labels, out = (root / name for name in ("files", "set", "run", "labels", "out"))
+    settings = ({} if options.real else TINY) | {"validate_every": 10**6}
+    given = {"labeled": root / "labeled", "unlabeled": data, "val": root / "val", "steps": options.steps}
+
+    def trains(title: str, out: Location, changes: dict[str, Any], **more: Any) -> Command:
+        own = given | more | {"out": out, "settings": settings | changes}
+        return title, [], own, partial(floors.training, out, root / "val")
+
+    methods = [name for name, own in METHODS.items() if task in own.tasks] if options.methods else []
+    tables, network = partial(floors.reading_tables, labels), partial(floors.predicting, run, data)
+    return [
+        ("pack", [files, data], {"task": task}, partial(floors.packing, files, root / "copy")),
+        ("inspect", [data], {"verify": True}, partial(floors.hashing, data)),
+        trains("train", run, {}),
+        *(trains(f"train {name}", root / name, {"method": name}) for name in methods),
+        trains("scale", root / "sweep", {}, sizes=FEW, seeds=1),
+        ("eval", [run, data], EAGER, network),
+        ("label", [run, data, labels], EAGER, network),
+        ("stats", [labels], {}, tables),
+        ("select", [labels, root / "best"], {"by": "balanced", "share": 0.1, "keep_leaks": True}, tables),
+        ("export", [labels, out], {}, partial(floors.exporting, labels, out)),
+        ("report", [labels], {}, tables),
+    ]
 
 
-def each_file(folder: Location, work: Callable[[str, bytes], object]) -> None:
-    list(map_ahead(lambda file: work(file.name, (folder / file.name).read()), folder.walk(), folder.threads))
-
-
-def unpacked(name: str, data: bytes) -> bytes:
-    """What must be decoded to check or to cut it."""
-    if name.endswith(".png"):
-        decode_plane(data).histogram()
-    elif name.endswith(".xml"):
-        ElementTree.fromstring(data)
-    return igzip.decompress(data) if name.endswith(".gz") else data
-
-
-def least_pack(folder: Location, file: Location) -> None:
-    with file.writing() as path, path.open("wb") as sink:
-        each_file(folder, lambda name, data: sink.write(unpacked(name, data)))
-
-
-def least_export(labels: Location, out: Location) -> None:
-    """Read the labels, and write as many files of the same sizes. Volumes are decoded and compressed."""
-    dataset = Dataset.open(labels)
-    for sample in dataset.scan([target := dataset.manifest.kind.target]):
-        if dataset.manifest.kind.has_volumes:
-            igzip.compress(decode_plane(sample.parts[target]).tobytes(), 1)
-    each_file(out, lambda name, data: (out.parent / "again" / name).write(data))
-
-
-def bare_network(run: Location, dataset: Dataset) -> float:
-    """The seconds to decode as many images from memory and predict on them, with nothing stored."""
-    predictor = load_predictor(ModelFile.open(run), Config(**EAGER), Worker.alone(None))
-    parts = next(dataset.scan(dataset.manifest.kind.inputs)).parts
-    count = predictor.batch_size(*predictor.prepare(pixels_of(parts)).shape[:2])
-
-    def batch() -> None:
-        list(predictor([predictor.prepare(pixels_of(parts)) for _ in range(count)]))
-
-    return sorted(timed(batch) for _ in range(7))[3] / count * len(dataset)
+def flags(options: dict[str, Any]) -> list[str]:
+    plain = {key.replace("_", "-"): value for key, value in options.items() if key != "settings"}
+    settings = [f"--set={key}={value}" for key, value in options.get("settings", {}).items()]
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in plain.items()] + settings
 
 
 def compare(task: str, images: int, root: Location, options: argparse.Namespace) -> None:
-    files, data, run, labels, out = (root / name for name in ("files", "set", "run", "labels", "out"))
-    write_source(task, files, images, options.side)
-    write_source(task, root / "few", 8, options.side)
-    jobs.pack(root / "few", root / "labeled", task=task)
-    jobs.train(labeled=root / "labeled", out=run, steps=2, workers=1, settings={} if options.real else TINY)
-    tables = partial(timed, partial(each_file, labels / "stats", lambda _, own: pq.read_table(pa.BufferReader(own))))
-    commands: list[tuple[str, list[Location], dict[str, Any], Callable[[], float]]] = [
-        ("pack", [files, data], {"task": task}, lambda: timed(partial(least_pack, files, root / "copy"))),
-        (
-            "inspect",
-            [data],
-            {"verify": True},
-            lambda: timed(partial(each_file, data, lambda _, own: xxh3_64_intdigest(own))),
-        ),
-        ("eval", [run, data], {"settings": EAGER}, lambda: bare_network(run, Dataset.open(data))),
-        ("label", [run, data, labels], {"settings": EAGER}, lambda: bare_network(run, Dataset.open(data))),
-        ("stats", [labels], {}, tables),
-        ("select", [labels, root / "best"], {"by": "balanced", "share": 0.1}, tables),
-        ("export", [labels, out], {}, lambda: timed(partial(least_export, labels, out))),
-        ("report", [labels], {}, tables),
-    ]
-    for name, places, settings, floor in commands:
+    write_source(task, root / "files", images, options.side)
+    for first, name in enumerate(("labeled", "val"), 1):
+        write_source(task, root / f"{name}-files", FEW, options.side, 1000 * first)
+        jobs.pack(root / f"{name}-files", root / name, task=task)
+    for title, places, own, floor in commands(task, root, options):
+        if (name := title.split()[0]) in options.skip:
+            continue
         if options.cli:
-            flags = [
-                f"--{k}" if x is True else "--set=compile=false" if k == "settings" else f"--{k}={x}"
-                for k, x in settings.items()
-            ]
-            seconds = measure(*LABELMILL, name, *places, *flags, "--json").seconds
+            done = measure(*LABELMILL, name, *places, *flags(own), "--json")
+            seconds, memory = done.seconds, f", {done.driver_mb:.0f} MB"
         else:
-            seconds = timed(partial(getattr(jobs, name), *places, **settings))
+            seconds, memory = floors.timed(partial(getattr(jobs, name), *places, **own)), ""
         least = floor()
-        print(f"{task} {images} {name}: {seconds:.2f} s, floor {least:.2f} s, {seconds / least:.1f}x", flush=True)
+        print(
+            f"{task} {images} {title}: {seconds:.2f} s, floor {least:.2f} s, {seconds / least:.1f}x{memory}", flush=True
+        )
 
 
 if __name__ == "__main__":
@@ -124,6 +85,9 @@ if __name__ == "__main__":
     parser.add_argument("--real", action="store_true", help="each task's default network, and not a tiny one")
     parser.add_argument("--cli", action="store_true", help="through the command line, and not the Python API")
     parser.add_argument("--s3", action="store_true", help="in a local S3 server")
+    parser.add_argument("--steps", type=int, default=100, help="of a run")
+    parser.add_argument("--methods", action="store_true", help="also train by each method")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="COMMAND")
     parser.add_argument("--tasks", nargs="+", default=list(KINDS))
     arguments = parser.parse_args()
     with ExitStack() as stack:

@@ -38,7 +38,7 @@ def sample(task: str, seed: int, side: int) -> dict[str, bytes]:
     """Files by name, with a gap for the sample's number."""
     image, mask = drawn(seed, side)
     if task == "medical":
-        scenes = [drawn((seed + depth) % DISTINCT, side) for depth in range(SLICES)]
+        scenes = [drawn(seed + depth, side) for depth in range(SLICES)]
         images, masks = [own.convert("L") for own, _ in scenes], [own for _, own in scenes]
         return {"imagesTr/{}.nii.gz": nifti(images, np.int16), "labelsTr/{}.nii.gz": nifti(masks, np.uint8)}
     jpeg = encoded(image, "JPEG")
@@ -60,10 +60,10 @@ def sample(task: str, seed: int, side: int) -> dict[str, bytes]:
     return {"images/{}.jpg": jpeg, "masks/{}.png": encoded(mask, "PNG")}
 
 
-def write_source(task: str, root: Location, images: int, side: int) -> None:
+def write_source(task: str, root: Location, images: int, side: int, first_seed: int = 0) -> None:
     def files() -> Iterator[tuple[Location, bytes]]:
         for number in range(-(-images // SLICES) if task == "medical" else images):
-            for name, data in sample(task, number % DISTINCT, side).items():
+            for name, data in sample(task, first_seed + number % DISTINCT, side).items():
                 yield root / name.format(f"{number:07d}"), data
 
     list(map_ahead(lambda file: file[0].write(file[1]), files(), root.threads))
