@@ -61,6 +61,13 @@ def write_labels(root: Location, shards: int) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_labels(Location(labels := f"{scratch}/labels"), int(sys.argv[1]) if sys.argv[1:] else 1000)
-        for name, *options in [["stats"], ["select", f"{scratch}/best", "--by=balanced", "--share=0.1"], ["report"]]:
+        best = ["select", f"{scratch}/best", "--by=balanced", "--share=0.1"]
+        for name, *options in [["stats"], ["stats", "--similar"], best, ["report"]]:
             run = measure(*LABELMILL, name, labels, *options, "--json")
-            print(f"{name}: {run.seconds:.1f} s, peak {run.driver_mb:.0f} MB", run.result.get("bytes", ""), flush=True)
+            print(
+                name,
+                *options[-1:],
+                f"{run.seconds:.1f} s, peak {run.driver_mb:.0f} MB",
+                run.result.get("bytes", ""),
+                flush=True,
+            )

@@ -1,20 +1,26 @@
 """What images' embeddings say: near-duplicates, leaks from the validation set, strangers, and a shifted pool."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import faiss
 import numpy as np
 
 DUPLICATE = 0.06  # of the squared distance between two typical images
 SHIFTED = 0.03  # the squared distance between two sets' means, over the variance within them
 SHIFT_SAMPLE = 1000
-EXACT_UP_TO = 20_000  # images; more go into an inverted file
-BATCH = 1024
+EXACT_UP_TO = 10_000  # images; more go into an inverted file
+BATCH = 512
+SKETCH = 128  # dimensions of a signature, which keep squared distances to about a tenth
+CELL_IMAGES, PROBED_CELLS = 8, 16
 
 
 def signatures(embeddings: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
     """Near only where both content and layout are. Resizing a copy moves its embedding more, so that counts less."""
-    return np.hstack([embeddings.astype(np.float32) / 2, thumbnails.astype(np.float32)])
+    both = np.hstack([embeddings.astype(np.float32) / 2, thumbnails.astype(np.float32)])
+    return both @ _projection(both.shape[1])
 
 
 def duplicate_distance(*sets: np.ndarray) -> float:
@@ -33,6 +39,18 @@ def is_shifted(val: np.ndarray, pool: np.ndarray) -> bool:
     return bool(found > np.quantile(shuffled, 0.99) and found - shuffled.mean() > SHIFTED * both.var(0).sum())
 
 
+@contextmanager
+def _one_faiss_thread() -> Iterator[None]:
+    """Its threads and NumPy's would wait on each other, for twice as long as the work takes."""
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(threads)
+
+
+@_one_faiss_thread()
 def duplicates(pieces: Iterable[np.ndarray], sample: np.ndarray, near: float, counted: np.ndarray) -> np.ndarray:
     """For each `counted` image, the row of an earlier one that it nearly repeats, or -1. `sample` trains the index."""
     originals, rows = _index(sample, len(counted)), np.empty(len(counted), np.int64)
@@ -42,10 +60,10 @@ def duplicates(pieces: Iterable[np.ndarray], sample: np.ndarray, near: float, co
         batch, start = batch[own - start], start + len(batch)
         if not len(own):
             continue
-        earlier = _within(originals, batch, near)
-        repeats = np.where(earlier >= 0, rows[earlier], -1)
+        gaps, earlier = (found[:, 0] for found in originals.search(batch, 1))
+        repeats = np.where(gaps < near, rows[earlier], -1)
         # Each is compared with originals only, so that a slow pan of a video does not chain into one image.
-        is_close = np.tril(_squared_distances(batch) < near, -1)
+        is_close = np.tril(_squared_distances(batch, batch) < near, -1)
         for row in np.flatnonzero(is_close.any(1) & (repeats < 0)):
             if len(found := np.flatnonzero(is_close[row] & (repeats < 0))):
                 repeats[row] = own[found[0]]
@@ -57,15 +75,15 @@ def duplicates(pieces: Iterable[np.ndarray], sample: np.ndarray, near: float, co
 
 def leaks(pieces: Iterable[np.ndarray], val: np.ndarray, near: float) -> np.ndarray:
     """For each image, the row of the validation image that it nearly repeats, or -1."""
-    index = _filled(val)
-    return np.concatenate([_within(index, batch, near) for batch in _batches(pieces)])
+    gaps, rows = _nearest(pieces, val)
+    return np.where(gaps < near, rows, -1)
 
 
 def distances(pieces: Iterable[np.ndarray], labeled: np.ndarray) -> np.ndarray:
     """From each image to the nearest labelled one. At 1, 95% of the labelled images have another that is nearer."""
-    index, gaps = _filled(labeled), _squared_distances(labeled.astype(np.float32))
+    gaps = _squared_distances(labeled := labeled.astype(np.float32), labeled)
     gaps[gaps < 1e-4] = 4  # to itself or a copy; unit vectors are no farther apart
-    found = np.concatenate([index.search(batch, 1)[0][:, 0] for batch in _batches(pieces)])
+    found, _ = _nearest(pieces, labeled)
     return np.sqrt(found.clip(min=0) / np.quantile(gaps.min(1), 0.95, method="lower"))
 
 
@@ -80,34 +98,38 @@ def varied(embeddings: np.ndarray, weights: np.ndarray, count: int) -> np.ndarra
     return np.array(chosen, np.int64)
 
 
+@cache
+def _projection(width: int) -> np.ndarray:
+    return np.linalg.qr(np.random.default_rng(0).normal(size=(width, min(width, SKETCH))))[0].astype(np.float32)
+
+
 def _batches(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     return (piece[at : at + BATCH].astype(np.float32) for piece in pieces for at in range(0, len(piece), BATCH))
 
 
-def _squared_distances(embeddings: np.ndarray) -> np.ndarray:
-    centred = embeddings - embeddings[0]  # or rounding would hide the small ones
-    lengths = np.square(centred).sum(1)
-    return lengths[:, None] + lengths - 2 * (centred @ centred.T)
+def _squared_distances(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    ours, theirs = ours - theirs[0], theirs - theirs[0]  # or rounding would hide the small ones
+    gaps = ours @ (-2 * theirs.T)
+    gaps += np.square(theirs).sum(1)
+    gaps += np.square(ours).sum(1)[:, None]
+    return gaps
 
 
-def _within(index: Any, queries: np.ndarray, near: float) -> np.ndarray:
-    gaps, rows = index.search(queries, 1)
-    return np.where(gaps[:, 0] < near, rows[:, 0], -1)
-
-
-def _filled(embeddings: np.ndarray) -> Any:
-    index = _index(embeddings, len(embeddings))
-    index.add(embeddings.astype(np.float32))
-    return index
+def _nearest(pieces: Iterable[np.ndarray], known: np.ndarray) -> list[np.ndarray]:
+    """For each image, the squared distance to the nearest of `known`, and its row."""
+    known, found = known.astype(np.float32), []
+    for batch in _batches(pieces):
+        rows = (gaps := _squared_distances(batch, known)).argmin(1)
+        found.append((gaps[np.arange(len(rows)), rows], rows))
+    return list(map(np.concatenate, zip(*found, strict=True)))
 
 
 def _index(sample: np.ndarray, count: int) -> Any:
-    """An empty index for `count` images, which holds a byte for each dimension if they are many."""
-    import faiss
-
+    """An empty index for `count` images. For many it holds a byte for each dimension, in cells of a few images."""
     if count <= EXACT_UP_TO:
         return faiss.IndexFlatL2(sample.shape[1])
-    index: Any = faiss.index_factory(sample.shape[1], f"IVF{max(1, min(int(2 * count**0.5), len(sample) // 40))},SQ8")
-    index.cp.niter, index.nprobe = 5, 4
+    bits = max(1, min((count // CELL_IMAGES).bit_length() // 2, (len(sample) // 40).bit_length() - 1))  # of each half
+    index: Any = faiss.index_factory(sample.shape[1], f"IMI2x{bits},SQ8")
+    index.nprobe, index.by_residual = PROBED_CELLS, False
     index.train(sample.astype(np.float32))
     return index

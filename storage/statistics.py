@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from .compute import pc
 from .index import Row
 
 BINS = 100  # of confidence, 1% each, so that any threshold in whole percents is exact
@@ -61,12 +62,10 @@ def bin_of(confidence: float) -> int:
 
 def matrix(table: pa.Table, column: str) -> np.ndarray:
     """A column of lists, as (rows, length)."""
-    lists: Any = table[column].combine_chunks()
-    return lists.flatten().to_numpy().reshape(len(table), lists.type.list_size)
+    lists: Any = table[column]
+    return pc.list_flatten(lists).to_numpy().reshape(len(table), lists.type.list_size)
 
 
 def image_numbers(table: pa.Table, images: pa.Table) -> np.ndarray:
     """For each row of a table by class, the row of its image in `images`."""
-    from .compute import pc
-
     return pc.index_in(table["key"], images["key"].combine_chunks()).to_numpy()

@@ -25,14 +25,13 @@ from .of_run import training_sections
 PRECISION = 0.95
 PICTURES = 6  # in a gallery
 SIDE = 360
-MOST_COMPARED = 100_000  # images; finding duplicates among more takes longer than all the rest
 
 
 def labels_page(pool: LabelledPool) -> Page:
     job, judged = pool.finished.job, found if not isinstance(found := judged_for(pool), str) else None
-    result = describe_pool(
-        pool, None, PRECISION if judged else None, True, len(pool) <= MOST_COMPARED and not pool.kind.has_volumes
-    )
+    result = describe_pool(pool, None, PRECISION if judged else None, True, not pool.kind.has_volumes)
+    if result.get("unlike_validation"):  # a figure that does not hold is not shown to people
+        result["estimated_accuracy"] = None
     kind = pool.kind
     page = Page("Report on model-made labels", pool.finished.root.url, _figures(result, kind), _findings(result, kind))
     histograms = np.array(result["class_histograms"])
@@ -59,8 +58,7 @@ def labels_page(pool: LabelledPool) -> Page:
 def _figures(result: Result, kind: Kind) -> list[tuple[str, str]]:
     figures = [(f"{result['images']:,}", "images labelled")]
     if result["estimated_accuracy"] is not None:
-        doubt = ", which does not hold" if result["unlike_validation"] else ""
-        figures.append((f"{result['estimated_accuracy']:.1f}%", f"estimated accuracy{doubt}"))
+        figures.append((f"{result['estimated_accuracy']:.1f}%", "estimated accuracy"))
     if result["confidence_percent"] is None:
         return figures
     figures.append((f"{result['confidence_percent']:.1f}%", "mean confidence"))
@@ -70,7 +68,7 @@ def _figures(result: Result, kind: Kind) -> list[tuple[str, str]]:
 def _findings(result: Result, kind: Kind) -> list[Finding]:
     findings = []
     if result["estimated_accuracy"] is not None:
-        judged = f"boxes from {kind.threshold} up" if kind.target == "boxes" else kind.units
+        judged = f"boxes from {kind.threshold} up" if kind.has_boxes else kind.units
         low, high = result["estimated_accuracy_interval"].values()
         findings.append(
             f"About {result['estimated_accuracy']:.1f}% of the pool's {judged} are labelled right ({low:.1f} to "
@@ -82,9 +80,7 @@ def _findings(result: Result, kind: Kind) -> list[Finding]:
             f"A threshold of {kind.threshold} keeps {result['kept_percent']:.0f}% of the pool's {kind.units}. "
             f"On the validation set, {result['precision']:.1f}% of such {kind.units} are right."
         )
-    if result["images"] > MOST_COMPARED:
-        findings.append("Near-duplicates were not looked for in a pool this large. `stats --similar` finds them.")
-    elif result.get("duplicates"):
+    if result.get("duplicates"):
         findings.append(
             f"Near-duplicates of other images: {result['duplicates']:,}. `select --dedupe` leaves them out."
         )
@@ -110,7 +106,7 @@ def _galleries(pool: LabelledPool) -> list[Section]:
     confidence, doubt = (own := pool.column("confidence"), 1 - own) if has_volumes else (pool.confidence, pool.doubt)
 
     kind = pool.kind
-    reading = Reading(kind, dataset.manifest.classes, first_kept(kind.threshold) if kind.target == "boxes" else 0)
+    reading = Reading(kind, dataset.manifest.classes, first_kept(kind.threshold) if kind.has_boxes else 0)
 
     def gallery(title: str, text: str, rows: np.ndarray, caption: Callable[[int], str], left: str = "") -> Section:
         rows = rows[np.sort(np.unique(dataset.units[rows], return_index=True)[1])]  # one slice of a volume

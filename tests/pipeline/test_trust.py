@@ -49,7 +49,7 @@ def unit(vectors):
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
 
 
-@pytest.mark.parametrize("exact_up_to", [20_000, 100])
+@pytest.mark.parametrize("exact_up_to", [10_000, 100])
 def test_planted_duplicates_are_found_by_either_index(exact_up_to, monkeypatch):
     monkeypatch.setattr(similarity, "EXACT_UP_TO", exact_up_to)
     rng = np.random.default_rng(0)
