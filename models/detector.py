@@ -51,8 +51,8 @@ class Detector(Network):
         taps, head = self.taps(images)[-4:], self.head
         sizes = [[math.ceil(side / stride) for side in images.shape[2:]] for stride in (4, 8, 16, 32)]
         last = _fitted(taps[3], sizes[3])
-        maps, coarser = [head.extra[0](last)], None
-        maps += [] if is_halved else [head.extra[1](maps[0])]
+        maps, coarser = [head.extra[0](_padded(last))], None
+        maps += [] if is_halved else [head.extra[1](_padded(maps[0]))]
         for level in (3, 2, 1, 0)[: 3 + is_halved]:
             own = _fitted(head.lateral[level](taps[level]), sizes[level])
             coarser = own if coarser is None else own + F.interpolate(coarser, sizes[level])
@@ -115,6 +115,11 @@ def detections(scores: Tensor, boxes: Tensor, least: float = LEAST_SCORE) -> Fou
     return Found(own[kept], classes[kept], sure[kept])
 
 
+def _padded(own: Tensor) -> Tensor:
+    """Where a strided convolution itself pads a map one cell wide, its bf16 gradient on a CPU is unset memory."""
+    return F.pad(own, (1, 1, 1, 1))
+
+
 def _fitted(own: Tensor, size: list[int]) -> Tensor:
     """A transformer's maps are all of one size."""
     return own if list(own.shape[2:]) == size else F.interpolate(own, size, mode="bilinear")
@@ -125,7 +130,7 @@ class _Head(nn.Module):
         super().__init__()
         self.lateral = nn.ModuleList(nn.Conv2d(width, WIDTH, 1) for width in widths)
         self.smooth = nn.ModuleList(nn.Conv2d(WIDTH, WIDTH, 3, padding=1) for _ in widths)
-        self.extra = nn.ModuleList(nn.Conv2d(width, WIDTH, 3, 2, 1) for width in (widths[-1], WIDTH))
+        self.extra = nn.ModuleList(nn.Conv2d(width, WIDTH, 3, 2) for width in (widths[-1], WIDTH))
         self.rpn = RPNHead(WIDTH, 3)
         self.shared = TwoMLPHead(WIDTH * CELLS**2, 1024)
         self.classify, self.offsets = nn.Linear(1024, classes), nn.Linear(1024, 4 * classes)

@@ -10,6 +10,7 @@ PAPER_EMA = 0.996
 SHORT_RUN, LONG_RUN = 8_000, 160_000  # steps times batch
 FEW_LABELS, MANY_LABELS = 50, 5_000  # images
 LEAST_BOX = 24  # pixels on a side, that a class's usual box keeps when a short run reduces the images
+LEAST_DETECTOR_CROP = 56  # so that the halved view keeps two cells a side up to the encoder's last stage
 
 
 class Usual(NamedTuple):
@@ -112,7 +113,7 @@ def _classification(chosen: dict[str, Any], data: Data, short: float) -> dict[st
 
 
 def _detection(chosen: dict[str, Any], data: Data, short: float) -> dict[str, Any]:
-    full = min(800, data.short_side)
+    full = min(800, max(LEAST_DETECTOR_CROP, data.short_side))
     least = min(full, max(192, LEAST_BOX / data.box_share)) if data.box_share else full
     views = {"crop": 32 * math.ceil(full * (least / full) ** short / 32), "inference": None, "teacher_scale": 1}
     rates = {"head_lr_factor": round(chosen["head_lr_factor"] / 2), "warmup": round(0.003 + 0.05 * short, 3)}

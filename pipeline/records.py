@@ -7,6 +7,8 @@ import numpy as np
 
 from ..storage.statistics import BINS, Statistics, bin_of
 
+UNJUDGED, WRONG, RIGHT = 1, 2, 3  # how many of the histograms of all, judged and correct predictions each is in
+
 
 def tables(
     prediction: Any, ids: Sequence[int], histograms: np.ndarray, sums: np.ndarray, classes: Sequence[str]
@@ -27,14 +29,14 @@ def tables(
 def listed_tables(
     prediction: Any,
     found: Sequence[tuple[int, float, float]],
-    verdicts: Sequence[bool | None] | None,
+    verdicts: Sequence[int] | None,
     classes: Sequence[str],
 ) -> Statistics:
-    """From each prediction's class, confidence and entropy, and whether it is right. None is not judged."""
+    """From each prediction's class, confidence and entropy, and its verdict where the truth is known."""
     ids = sorted({class_id for class_id, *_ in found})
     histograms, sums = np.zeros((1 if verdicts is None else 3, len(ids), BINS), np.int32), np.zeros((2, len(ids)))
     for number, (class_id, confidence, entropy) in enumerate(found):
-        depth = 1 if verdicts is None else {None: 1, False: 2, True: 3}[verdicts[number]]
+        depth = UNJUDGED if verdicts is None else verdicts[number]
         histograms[:depth, ids.index(class_id), bin_of(confidence)] += 1
         sums[:, ids.index(class_id)] += confidence, entropy
     return tables(prediction, ids, histograms, sums, classes)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from PIL import Image
@@ -55,6 +56,8 @@ class Reading(NamedTuple):
 
     def boxes(self, sample: Sample, part: str = "boxes") -> list[Box]:
         boxes = decode_boxes(sample.parts[part])
+        if not self.least:
+            return boxes
         return [box for box in boxes if box.score is None or _reaches(box.score, box.class_id, self.least)]
 
     def class_id(self, sample: Sample, part: str = "cls") -> int:
@@ -64,7 +67,7 @@ class Reading(NamedTuple):
     def label(self, sample: Sample, part: str) -> Label:
         if self.kind.has_masks:
             return mask_of(sample, self.least, part)
-        return self.boxes(sample, part) if self.kind.target == "boxes" else self.class_id(sample, part)
+        return self.boxes(sample, part) if self.kind.has_boxes else self.class_id(sample, part)
 
     def picture(self, sample: Sample, parts: list[str | None], side: int | None = None) -> Image.Image:
         """The image once for each of these parts, with that label on it. A pair's earlier date comes first."""
@@ -93,9 +96,9 @@ def _cityscapes(sample: Sample, reading: Reading) -> bytes:
 
 
 def _coco(sample: Sample, reading: Reading) -> bytes:
-    """One image's annotations without their ids, as a line of JSON."""
+    """One image's annotations without their ids, as a line of JSON objects with tabs between them."""
     own = _regions(mask_of(sample, reading.least)) if reading.kind.has_masks else map(_object, reading.boxes(sample))
-    return json.dumps(list(own)).encode()
+    return b"\t".join(map(msgspec.json.encode, own))
 
 
 def _regions(mask: np.ndarray) -> Iterator[dict[str, Any]]:
@@ -109,14 +112,12 @@ def _regions(mask: np.ndarray) -> Iterator[dict[str, Any]]:
 
 
 def _object(box: Box) -> dict[str, Any]:
-    return coco_object(box) | {"category_id": box.class_id + 1}
-
-
-def coco_object(box: Box) -> dict[str, Any]:
+    """To a thousandth of a pixel, and not by `round`, whose decimal digits would take half of the export's time."""
     left, top, right, bottom = box.box
-    width, height = round(right - left, 3), round(bottom - top, 3)
-    fields = {"category_id": box.class_id, "bbox": [left, top, width, height], "area": round(width * height, 3)}
-    return fields | {"iscrowd": int(box.ignore)} | ({} if box.score is None else {"score": box.score})
+    width, height = int(1000 * (right - left) + 0.5), int(1000 * (bottom - top) + 0.5)
+    fields = {"bbox": (left, top, width / 1000, height / 1000), "area": width * height / 1e6}
+    fields["category_id"], fields["iscrowd"] = box.class_id + 1, int(box.ignore)
+    return fields if box.score is None else fields | {"score": box.score}
 
 
 def _coco_document(dataset: Dataset, markers: list[Location]) -> Iterator[bytes]:
@@ -129,10 +130,12 @@ def _coco_document(dataset: Dataset, markers: list[Location]) -> Iterator[bytes]
     for number, row in enumerate(rows, 1):
         yield b"," * (number > 1) + json.dumps({"id": number, "file_name": row.pop("name")} | row).encode()
     yield b'],"annotations":['
-    lines = (line for marker in markers for line in marker.read().splitlines())
-    regions = ({"image_id": image} | region for image, line in enumerate(lines, 1) for region in json.loads(line))
-    for number, region in enumerate(regions, 1):
-        yield b"," * (number > 1) + json.dumps({"id": number} | region).encode()
+    lines = (line for marker in markers for line in marker.read().split(b"\n"))
+    count = 0
+    for image, line in enumerate(lines, 1):
+        own = list(enumerate(line.split(b"\t") if line else (), count + 1))
+        yield b"".join(b'%b{"id":%d,"image_id":%d,%b' % (b"," * (n > 1), n, image, text[1:]) for n, text in own)
+        count += len(own)
     yield b"]}\n"
 
 

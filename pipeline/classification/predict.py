@@ -12,7 +12,7 @@ from ...storage.index import Sample
 from ...storage.statistics import Record, Statistics
 from ..config import Config
 from ..predictor import Predictor
-from ..records import listed_tables
+from ..records import RIGHT, WRONG, listed_tables
 from .views import squared
 
 
@@ -61,7 +61,9 @@ def scores(counts: Counter[tuple[int, bool]], classes: Sequence[str]) -> dict[st
 
 def statistics(prediction: Prediction, truth: bytes | None, classes: Sequence[str]) -> Statistics:
     found = (int(prediction.class_id), round(float(prediction.confidence), 4), float(prediction.entropy))
-    return listed_tables(prediction, [found], None if truth is None else [int(truth) == found[0]], classes)
+    return listed_tables(
+        prediction, [found], None if truth is None else [RIGHT if int(truth) == found[0] else WRONG], classes
+    )
 
 
 def record(prediction: Prediction, truth: bytes | None, classes: Sequence[str], config: Config) -> Record:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pycocotools import mask as rle
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -17,9 +16,8 @@ from ..config import Config
 from ..predictor import Predictor
 from ..records import listed_tables
 from ..views import resized
+from .scores import verdicts
 from .views import long_side
-
-MATCH_IOU = 0.5
 
 
 class Prediction(NamedTuple):
@@ -35,13 +33,10 @@ class BoxPredictor(Predictor):
 
     def restore(self, prediction: Prediction, width: int, height: int) -> Prediction:
         rows = prediction.boxes.astype(float)
-        corners = (rows[:, :4].clip(0, 1) * [width, height, width, height]).round(2).tolist()
-        boxes = [
-            Box(int(row[4]), tuple(box), round(row[5], 4))
-            for box, row in zip(corners, rows.tolist(), strict=True)
-            if box[0] < box[2] and box[1] < box[3]
-        ]
-        return prediction._replace(boxes=boxes)
+        corners = (rows[:, :4].clip(0, 1) * [width, height, width, height]).round(2)
+        is_whole = (corners[:, :2] < corners[:, 2:]).all(1)
+        ids, boxes, scores = (own[is_whole].tolist() for own in (rows[:, 4].astype(int), corners, rows[:, 5].round(4)))
+        return prediction._replace(boxes=list(map(Box, ids, map(tuple, boxes), scores)))
 
     def _predict(self, images: Tensor) -> Callable[[], Iterable[Any]]:
         (height, width), multiple = images.shape[2:], max(32, self._card.architecture.patch)
@@ -55,34 +50,12 @@ class BoxPredictor(Predictor):
         return self._download(Prediction, [pad_sequence(rows, batch_first=True)], embeddings, images)
 
 
-def verdicts(found: Sequence[Box], truth: Sequence[Box]) -> list[bool | None]:
-    """As COCO has it: best first, each takes the free true box of its class that it overlaps most, by half or more.
-
-    One that only an ignored box explains is not judged.
-    """
-    if not found or not truth:
-        return [False] * len(found)
-    ours, theirs = (np.array([box.box for box in boxes], float) for boxes in (found, truth))
-    for boxes in (ours, theirs):
-        boxes[:, 2:] -= boxes[:, :2]
-    is_ignored, classes = np.array([box.ignore for box in truth]), np.array([box.class_id for box in truth])
-    is_free, result = ~is_ignored, []
-    for box, overlaps in zip(found, rle.iou(ours, theirs, is_ignored.astype(np.uint8)), strict=True):  # type: ignore
-        overlaps = overlaps * (classes == box.class_id)
-        if (free := overlaps * is_free).max() >= MATCH_IOU:
-            is_free[free.argmax()] = False
-            result.append(True)
-        else:
-            result.append(None if (overlaps * is_ignored).max() >= MATCH_IOU else False)
-    return result
-
-
 def statistics(prediction: Prediction, truth: bytes | None, classes: Sequence[str]) -> Statistics:
-    """A box's entropy is that of its being there or not."""
+    """A box's entropy is that of its being there or not. It is right where it overlaps by half."""
     scores = np.array([box.score for box in prediction.boxes]).clip(max=1 - 1e-6)
     entropies = -scores * np.log(scores) - (1 - scores) * np.log1p(-scores)
     found = [(box.class_id, box.score, own) for box, own in zip(prediction.boxes, entropies.tolist(), strict=True)]
-    judged = None if truth is None else verdicts(prediction.boxes, decode_boxes(truth))
+    judged = None if truth is None else verdicts(prediction.boxes, decode_boxes(truth))[:, 0].tolist()
     return listed_tables(prediction, found, judged, classes)
 
 
