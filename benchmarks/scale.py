@@ -102,6 +102,7 @@ def latency() -> None:
     """One worker's loader, on 640x480 images at crop 518, through a proxy that delays every request by 50 ms."""
     from labelmill.pipeline.config import Config
     from labelmill.pipeline.default_recipe import Data
+    from labelmill.pipeline.fitting import fitted
     from labelmill.pipeline.hardware import Worker
     from labelmill.pipeline.loader import Loader
     from labelmill.pipeline.segmentation.views import weak_view
@@ -114,7 +115,7 @@ def latency() -> None:
         pool, labeled = (Dataset.open(f"s3a://scale/{name}") for name in ("large/pool", "labeled"))  # a new client
         os.environ["AWS_ENDPOINT_URL"] = direct
         config = Config(crop=518, batch=8, burn_in=0, steps=1000, labeled_ratio=1, rescale=2)
-        config = config.fitted(Data(len(pool), 480))
+        config = fitted(config, Data(len(pool), 480))
         batches = Loader(labeled, [pool], config, weak_view, Worker.alone("cpu")).batches(0)
         list(itertools.islice(batches, 10))
         began = time.monotonic()

@@ -1,109 +1,19 @@
-"""A pool of workers that take shards from a queue: Ray actors, or this process where one worker will do."""
+"""A pool of Ray actors that take a job's units from a queue."""
 
-import socket
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic
 
-from ..storage.errors import DamagedError, UserError
-from ..storage.location import Location
-from .cluster import connect, local_cpus, local_gpus, on_cluster
-from .console import Bar
+from ..storage.errors import UserError
 from .nodes import Nodes
+from .work import CPUS_PER_NETWORK, TRIES, Host, SetAside, U, Work
 
-U = TypeVar("U")
-TRIES = 3
-RAY_SECONDS = 15  # the rest of a job that would take this long in one process repays starting Ray
 POLL_SECONDS = 0.5
 STUCK_SECONDS = 1800  # a GPU's worker that finishes no image for this long is ended
-CPUS_PER_NETWORK = 4  # more threads than this add little to one image, so a larger machine runs several networks
 MOST_REQUESTED = 8  # workers asked of an autoscaler, where the user named no number and it has no limit
-
-
-class SetAside(NamedTuple):
-    """The outcome of a unit that failed on every try."""
-
-    reason: str
-
-
-@dataclass
-class Work(Generic[U]):
-    make: Callable[[], Callable[[Any], Any]]  # builds a worker, once in each process
-    units: Sequence[U]
-    size: Callable[[U], int]  # in images
-    files: Sequence[Location]  # that every node must see
-    load: Callable[[U], Any] = lambda unit: unit  # what the worker is called with, made only when its turn comes
-    device: str | None = "cpu"  # or gpu, or None for a GPU if there is one
-    runs_network: bool = False  # such a worker takes two units at once, and reports its progress through `on_progress`
-    wait_minutes: float | None = None
-
-
-def run_units(work: Work[U], workers: int | None, bar: Bar, done: int = 0) -> Iterator[tuple[U, Any]]:
-    """Each unit with its result, or with SetAside, in the order of finishing."""
-    units, is_local = work.units, not on_cluster()
-    may_spread = is_local and workers is None and not work.runs_network and local_cpus() > 1
-    if workers is None and is_local and units:
-        workers = (local_gpus(work.device) or max(1, local_cpus() // CPUS_PER_NETWORK)) if work.runs_network else 1
-    if is_local and units and min(workers or 1, len(units)) == 1:
-        host, left, rates = _Host(), sum(map(work.size, units)), []
-        host.start(work.make, lambda images: bar.show(done + host.progress(images)))
-        for number, unit in enumerate(units, 1):
-            began, size = time.monotonic(), work.size(unit)
-            outcome = host.run(work.load(unit))
-            rates.append((time.monotonic() - began) / size)
-            yield unit, outcome
-            bar.show(done := done + size)
-            # The first unit also pays for imports, and any one may meet a busy disk.
-            if may_spread and 1 < number < len(units) - 1 and min(rates[-3:]) * (left - size) > RAY_SECONDS:
-                units, workers = units[number:], local_cpus()
-                break
-            left -= size
-        else:
-            return
-    if units:
-        with connect(workers := workers and min(workers, len(units))) as nodes:
-            yield from _ActorPool(replace(work, units=units), workers, nodes).run(bar, done)
-
-
-class _Host:
-    """Holds one worker."""
-
-    def __init__(self) -> None:
-        self._worker: Any = None
-        self._images = 0
-
-    def start(
-        self, make: Callable[[], Any], on_progress: Callable[[int], Any] | None = None, has_gpu: bool = False
-    ) -> None:
-        if has_gpu:
-            import torch
-
-            if not torch.cuda.is_available():  # or it would work on one CPU thread, at a GPU's price
-                raise UserError(
-                    f"The node {socket.gethostname()} has a GPU that torch cannot use. Check its NVIDIA driver."
-                )
-        self._worker = make()
-        if hasattr(self._worker, "on_progress"):
-            self._worker.on_progress = on_progress or self.progress
-
-    def run(self, unit: Any) -> Any:
-        failure = None
-        for _ in range(TRIES):
-            try:
-                return self._worker(unit)
-            except DamagedError as error:
-                failure = error
-            finally:
-                self._images = 0
-        return SetAside(str(failure))
-
-    def progress(self, images: int | None = None) -> int:
-        """The images done in the current unit, after noting a new count if one is given."""
-        self._images = self._images if images is None else images
-        return self._images
 
 
 @dataclass(eq=False)
@@ -114,7 +24,7 @@ class _Actor:
     moved: tuple[object, float] = (None, 0)  # its latest progress, and when that was first seen
 
 
-class _ActorPool(Generic[U]):
+class ActorPool(Generic[U]):
     def __init__(self, work: Work[U], workers: int | None, nodes: Nodes) -> None:
         self._work, self._asked, self._nodes = work, workers, nodes
         self._queue = deque(range(len(work.units)))
@@ -123,7 +33,8 @@ class _ActorPool(Generic[U]):
         self._deaths: Counter[int | None] = Counter()
         self._working_at, self._on_gpus = time.monotonic(), False
 
-    def run(self, bar: Bar, done: int) -> Iterator[tuple[U, Any]]:
+    def run(self, show: Callable[[int], None]) -> Iterator[tuple[U, Any]]:
+        """Each unit with its result, or with SetAside."""
         import ray
 
         left, tended_at = len(self._queue), 0.0
@@ -131,11 +42,11 @@ class _ActorPool(Generic[U]):
             while left:
                 if time.monotonic() - tended_at > POLL_SECONDS or not self._calls:
                     self._tend()
-                    bar.show(done + self._in_progress())
+                    show(self._in_progress())
                     tended_at = time.monotonic()
                 for call in ray.wait(list(self._calls), timeout=POLL_SECONDS)[0]:
                     for number, result in self._collect(call):
-                        left, done = left - 1, done + self._work.size(self._work.units[number])
+                        left -= 1
                         yield self._work.units[number], result
                 self._feed()
         finally:
@@ -146,9 +57,9 @@ class _ActorPool(Generic[U]):
         """Check new nodes, and keep as many actors as were asked for or, by default, as the cluster can hold."""
         import ray
 
-        work, nodes = self._work, self._nodes
+        work, nodes, network = self._work, self._nodes, self._work.network
         nodes.check(work.files)
-        share = nodes.share(self._asked, work.device, CPUS_PER_NETWORK if work.runs_network else 1)
+        share = nodes.share(self._asked, *((network.device, CPUS_PER_NETWORK) if network else ("cpu", 1)))
         if nodes.scratch and nodes.capacity(share) < (self._asked or 1):
             raise nodes.shortage(share, self._asked or 1, nodes.capacity(share))
         # An actor that cannot be placed yet is what makes an autoscaler add a node.
@@ -158,11 +69,11 @@ class _ActorPool(Generic[U]):
         for _ in range(min(wanted, busy + len(self._queue)) - len(self._actors)):
             self._on_gpus = bool(share.gpus)
             options: Any = {"num_cpus": share.cpus, "num_gpus": share.gpus, "max_concurrency": 3}
-            self._actors.append(actor := _Actor(ray.remote(**options)(_Host).remote()))
+            self._actors.append(actor := _Actor(ray.remote(**options)(Host).remote()))
             self._calls[actor.handle.start.remote(work.make, has_gpu=self._on_gpus)] = (actor, None)
         if busy or any(actor.is_up for actor in self._actors) or self._any_is_placed():
             self._working_at = time.monotonic()
-        elif time.monotonic() - self._working_at > max(10, nodes.patience(work.wait_minutes)):
+        elif time.monotonic() - self._working_at > max(10, nodes.patience(network and network.wait_minutes)):
             raise nodes.shortage(share, 1, 0)
 
     def _any_is_placed(self) -> bool:
@@ -186,7 +97,7 @@ class _ActorPool(Generic[U]):
         """A second unit hides the first's upload and its own first read. One that may crash its process runs alone."""
         is_suspect = any(self._deaths[number] for number in (*actor.units, self._queue[0]))
         return (
-            self._work.runs_network
+            self._work.network is not None
             and len(actor.units) == 1
             and len(self._queue) > len(self._actors)
             and not is_suspect
@@ -230,7 +141,7 @@ class _ActorPool(Generic[U]):
         import ray
         from ray.exceptions import RayError
 
-        busy = [actor for actor in self._actors if actor.units and self._work.runs_network]
+        busy = [actor for actor in self._actors if actor.units and self._work.network]
         calls, total = [actor.handle.progress.remote() for actor in busy], 0
         answered = ray.wait(calls, num_returns=len(calls), timeout=0.05)[0] if calls else []
         for actor, call in zip(busy, calls, strict=True):

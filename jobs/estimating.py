@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.errors import DamagedError
 from ..storage.pools import Pool, Todo, Unit
 from ..storage.shards import merged
-from .actors import SetAside, Work, run_units
-from .console import Result, progress
+from .console import Result
+from .dispatch import run_units
+from .work import Work
 
 SAMPLED_SHARDS = 8
 SAMPLED_IMAGES = 64
@@ -28,15 +28,9 @@ def estimate(work: Work[Todo], pool: Pool, workers: int | None) -> Result:
     units = [pool.unit(work.units[n]) for n in _spread(len(work.units), SAMPLED_SHARDS)]
     rows = [row for unit in units for row in unit.rows]
     sample = Unit(0, [rows[n] for n in _spread(len(rows), SAMPLED_IMAGES)])
-    trial: Work[Any] = replace(
-        work, make=partial(_trial, work.make), units=[sample], size=lambda unit: len(unit.rows), load=lambda unit: unit
-    )
-    with progress("Sampling", len(sample.rows)) as bar:
-        ((_, outcome),) = run_units(trial, 1, bar)
-    if isinstance(outcome, SetAside):
-        raise DamagedError(f"The sample could not be labelled: {outcome.reason}. Mend that first.")
+    trial = Work("Sampling", partial(_trial, work.make), [sample], lambda unit: len(unit.rows), work.files)
+    ((_, (seconds_each, bytes_each, device)),) = run_units(replace(trial, network=work.network), 1)
 
-    seconds_each, bytes_each, device = outcome
     spans = [[row.spans["image"] for row in unit.rows] for unit in units]
     reads = images / len(rows) * sum(len(list(merged(own))) for own in spans)
     parts = math.ceil(bytes_each * images / len(work.units) / UPLOAD_PART)

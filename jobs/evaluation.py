@@ -2,17 +2,17 @@
 
 import time
 from functools import partial
-from typing import Any
 
 from ..pipeline.config import Config
 from ..pipeline.model_files import ModelFile, require_truth
 from ..storage.dataset import Dataset, Manifest
-from ..storage.errors import DamagedError, check_bad_share
+from ..storage.errors import check_bad_share
 from ..storage.location import Where
-from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, skipped_fields, timing, warn
+from .console import Result, skipped_fields, timing, warn
+from .dispatch import run_units
 from .settings import Settings, read_settings
+from .work import Work
 
 UNIT_IMAGES = 128
 
@@ -33,21 +33,10 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
 
     size = min(UNIT_IMAGES, -(-len(truth) // (workers or 4)))
     units = [range(start, min(start + size, len(truth))) for start in range(0, len(truth), size)]
-    work: Work[Any] = Work(
-        partial(Evaluator, file, config.for_images(len(truth)), truth),
-        units,
-        len,
-        [file.location, truth.location / Manifest.FILE],
-        device=config.device,
-        runs_network=True,
-        wait_minutes=config.wait_minutes,
-    )
-    tally = Tally()
-    with progress("Evaluating", len(truth)) as bar:
-        for _, outcome in run_units(work, workers, bar):
-            if isinstance(outcome, SetAside):
-                raise DamagedError(f"Cannot score {truth.location}: {outcome.reason}. Restore it, or pack it again.")
-            tally += outcome
+    make, tally = partial(Evaluator, file, config.for_images(len(truth)), truth), Tally()
+    work = Work("Evaluating", make, units, len, [file.location, truth.location / Manifest.FILE], network=config)
+    for _, outcome in run_units(work, workers):
+        tally += outcome
     check_bad_share(tally.skipped, len(truth), config.max_bad, "--set max_bad=SHARE")
     result = {"model": file.location.url, "role": file.card.role, "step": file.card.step, "images": tally.images}
     result["against"] = "model-made labels" if truth.manifest.model else None

@@ -16,17 +16,18 @@ from ..storage.ahead import map_ahead
 from ..storage.claims import Claim, claimed
 from ..storage.compute import pc
 from ..storage.dataset import Dataset, Manifest
-from ..storage.errors import DamagedError, UserError, listed, unknown
+from ..storage.errors import UserError, listed, unknown
 from ..storage.exports import FORMATS, Exporter, ExportUnit, Reading, file_names, plain_file_names
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where, is_partial
 from ..storage.runs import file_digest
 from ..storage.sources.cityscapes import LABEL_IDS
 from ..storage.volume_exports import VolumeExporter, VolumeUnit, volume_units
-from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, timing, warn
+from .console import Result, timing, warn
+from .dispatch import run_units
 from .statistics import thresholds_for
+from .work import Work
 
 
 def export(
@@ -52,7 +53,7 @@ def export(
 
     dataset = Dataset.open(source)
     manifest, form = dataset.manifest, form or dataset.manifest.kind.formats[0]
-    if threshold is None and form == "overlay" and manifest.kind.target == "boxes" and manifest.model:
+    if threshold is None and form == "overlay" and manifest.kind.has_boxes and manifest.model:
         threshold = manifest.kind.threshold  # or the faint boxes would hide the image
     least = threshold_bin(threshold or 0) if precision is None else thresholds_for(dataset.location, precision)
     _check(dataset, form, bool(least))
@@ -85,8 +86,10 @@ def _export_volumes(dataset: Dataset, exporter: VolumeExporter, parts: list[str]
 
     with claimed(exporter.dest) as claim:
         files = [claim.file, dataset.location / Manifest.FILE]
-        work = Work(lambda: exporter, list(volume_units(dataset)), lambda unit: len(unit.rows), files, loaded)
-        return _run(work, len(dataset), 0, workers, claim)
+        work = Work(
+            "Exporting", lambda: exporter, list(volume_units(dataset)), lambda unit: len(unit.rows), files, loaded
+        )
+        return sum(found for _, found in run_units(work, workers, claim))
 
 
 def _export_images(dataset: Dataset, exporter: Exporter, target: Location, workers: int | None) -> int:
@@ -122,16 +125,8 @@ def _export_pieces(
         return ExportUnit(markers[piece], dataset.location / dataset.pieces[piece], list(targets))
 
     found, files = len(dataset) - sum(map(size, todo)), [claim.file, dataset.location / Manifest.FILE]
-    work = Work(lambda: exporter, todo, size, files, unit)
-    return _run(work, len(dataset), found, workers, claim)
-
-
-def _run(work: Work[Any], images: int, found: int, workers: int | None, claim: Claim) -> int:
-    with progress("Exporting", images, found, claim) as bar:
-        outcomes = [outcome for _, outcome in run_units(work, workers, bar, found)]
-    if damaged := [outcome.reason for outcome in outcomes if isinstance(outcome, SetAside)]:
-        raise DamagedError(f"Some labels could not be read: {listed(damaged)}. Restore those files and run this again.")
-    return found + sum(outcomes)
+    work = Work("Exporting", lambda: exporter, todo, size, files, unit)
+    return found + sum(own for _, own in run_units(work, workers, claim, found))
 
 
 def _targets(dataset: Dataset, dest: Location, suffix: str) -> tuple[pa.ChunkedArray, np.ndarray]:

@@ -8,11 +8,12 @@ import numpy as np
 
 from ..models.catalog import ENCODERS, Architecture
 from ..models.weights import ModelCard
-from ..pipeline.config import Config, Fitted
+from ..pipeline.config import Config
 from ..pipeline.default_recipe import Data
+from ..pipeline.fitting import Fitted, encoder_of, fitted
 from ..pipeline.methods import METHODS
 from ..pipeline.model_files import ModelFile, has_classes, require_truth
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.runs import Pin
@@ -42,6 +43,12 @@ class Inputs:
     def task(self) -> str:
         return self.labeled.manifest.task
 
+    @property
+    def files(self) -> list[Location]:
+        """That every node must see."""
+        manifests = [data.location / Manifest.FILE for data in (self.labeled, *self.pools, self.val) if data]
+        return manifests + [model.location for model in (self.teacher, self.init) if model]
+
     def pins(self) -> dict[str, Any]:
         """What a job of several runs must find again."""
         sets = {"--labeled": [self.labeled], "--unlabeled": self.pools, "--val": [self.val] if self.val else []}
@@ -64,8 +71,8 @@ class Inputs:
         asked = asked.model_copy(
             update={key: value for key, value in implied.items() if key not in asked.model_fields_set}
         )
-        config = asked.fitted(self._data(), bool(teacher), init and init.card.architecture)
-        self.encoder = config.architecture(init and init.card.architecture)
+        config = fitted(asked, self._data(), bool(teacher), init and init.card.architecture)
+        self.encoder = encoder_of(config, init and init.card.architecture)
 
         config.views(self.card(config))
         if config.method != "supervised" and not pools:
@@ -141,7 +148,7 @@ class Inputs:
         labeled = self.labeled
         sides = np.minimum(labeled.column("width"), labeled.column("height"))
         data = Data(sum(map(len, self.pools)) or len(labeled), int(np.median(sides)), len(labeled), self.task)
-        if "boxes" not in labeled.manifest.parts:
+        if not labeled.manifest.kind.has_boxes:
             return data
         shares: dict[int, list[float]] = {}
         for sample in labeled.samples(range(0, len(labeled), -(-len(labeled) // MEASURED_IMAGES)), ["boxes"]):

@@ -9,18 +9,19 @@ from ..pipeline.model_files import ModelFile, classes_match
 from ..storage.claims import claimed
 from ..storage.dataset import Manifest
 from ..storage.documents import require_empty, require_same
-from ..storage.errors import DamagedError, UserError, check_bad_share, listed
+from ..storage.errors import UserError, check_bad_share
 from ..storage.generations import Packing
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.pools import Pool, Todo
 from ..storage.tasks import KINDS
-from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, skipped_fields, timing, warn
+from .console import Result, skipped_fields, timing, warn
+from .dispatch import SetAsideError, run_units
 from .estimating import estimate
 from .packing import pack
 from .settings import Settings, read_settings
+from .work import Work
 
 SLICES = "slices"  # in the labels of volumes that were not packed
 
@@ -50,7 +51,7 @@ def label(
         warn(message)
     manifest = images.dataset.manifest
     is_true = images.dataset.is_labeled and not manifest.model and manifest.task == file.card.task
-    has_confidence = bool(config.confidence_scale) and kind.target != "boxes"
+    has_confidence = bool(config.confidence_scale) and not kind.has_boxes
     images.has_truth = is_true and classes_match(manifest.classes, file.card.classes)
     job = LabelsRecord(
         model=file.location.url,
@@ -65,14 +66,14 @@ def label(
         pool_images=len(images),
     )
     work: Work[Todo] = Work(
+        "Labelling",
         partial(make_labeler, file, config.for_images(min(len(images), limit or len(images))), output, job),
         [],
         lambda todo: todo.images,
         files=[file.location, images.some_file()],
         load=images.unit,
-        device=config.device,
-        runs_network=True,
-        wait_minutes=config.wait_minutes,
+        name=partial(_describe, images),
+        network=config,
     )
     if dry_run:
         work.units = list(images.todo(_finished(output, job), limit, relocate=False))
@@ -86,25 +87,25 @@ def label(
             reference.save(output, file.digest)
         finished.clear_the_rest()
         total, todo = min(len(images), limit or len(images)), sum(unit.images for unit in work.units)
-        set_aside, skipped = [], {}
-        with progress("Labelling", total, total - todo, claim) as bar:
-            for unit, outcome in run_units(work, workers, bar, total - todo):
-                if isinstance(outcome, SetAside):
-                    set_aside.append(f"{_describe(images, unit)}: {outcome.reason}")
-                else:
-                    skipped |= outcome
-                    check_bad_share(skipped, total, config.max_bad, "--set max_bad=SHARE")
-        finished = Finished.read(output, job)
-        check_bad_share(finished.skipped, max(total, finished.images), config.max_bad, "--set max_bad=SHARE")
-        if finished.images:
-            finished.commit()
-    if set_aside:
-        raise DamagedError(
-            f"{len(set_aside)} shards were set aside, and the others are labelled. {listed(set_aside, 20)}. "
-            "Mend the cause and run the command again."
-        )
+        skipped = {}
+        try:
+            for _, outcome in run_units(work, workers, claim, total - todo):
+                skipped |= outcome
+                check_bad_share(skipped, total, config.max_bad, "--set max_bad=SHARE")
+        except SetAsideError:
+            _publish(output, job, total, config.max_bad)
+            raise
+        finished = _publish(output, job, total, config.max_bad)
     result = {"location": output.url, "model": job.model, "images": finished.images, **skipped_fields(finished.skipped)}
     return result | {"shards": len(finished.notes), "resumed_from": total - todo} | timing(began, todo)
+
+
+def _publish(output: Location, job: LabelsRecord, total: int, max_bad: float) -> Finished:
+    finished = Finished.read(output, job)
+    check_bad_share(finished.skipped, max(total, finished.images), max_bad, "--set max_bad=SHARE")
+    if finished.images:
+        finished.commit()
+    return finished
 
 
 def _cut_into_slices(volumes: Location, output: Location, task: str) -> Location:

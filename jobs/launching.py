@@ -8,10 +8,10 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 from ..models.catalog import fetch_pretrained
-from ..pipeline.config import Fitted
+from ..pipeline.fitting import Fitted
 from ..pipeline.plan import Plan
-from ..storage.claims import Claim, claimed
-from ..storage.dataset import Dataset, Manifest
+from ..storage.claims import claimed
+from ..storage.dataset import Dataset
 from ..storage.documents import require_empty, require_same
 from ..storage.errors import UserError
 from ..storage.location import Location
@@ -63,7 +63,7 @@ def train_run(
             record.save(run)
             if not state.checkpoints and not inputs.init:
                 plan.pretrained = inputs.pretrained or fetch_encoder(config.encoder, run)
-            _launch(plan, workers, claim, watcher, is_nested=on_step is not None)
+            _launch(plan, workers, [claim.file, *inputs.files], watcher, is_nested=on_step is not None)
     start = state.step if watcher.start is None else watcher.start
     state = RunState.find(run) or state
     result: Result = describe_run(run, record, state) | {"classes": describe_classes(run, record, state)}
@@ -96,7 +96,7 @@ def fetch_encoder(name: str, output: Location) -> Location | None:
     return output / PRETRAINED
 
 
-def _launch(plan: Plan, workers: int | None, claim: Claim, watcher: Watcher, is_nested: bool) -> None:
+def _launch(plan: Plan, workers: int | None, files: list[Location], watcher: Watcher, is_nested: bool) -> None:
     """Train to the end. When the device's memory runs out, go on from the last checkpoint with half the micro-batch."""
     import torch
 
@@ -108,7 +108,7 @@ def _launch(plan: Plan, workers: int | None, claim: Claim, watcher: Watcher, is_
     with nullcontext() if is_here else connect(workers) as nodes, watcher.saving_on_signals():
         while True:
             try:
-                return _train_once(plan, nodes, workers, claim, watcher)
+                return _train_once(plan, nodes, workers, files, watcher)
             except torch.OutOfMemoryError:
                 half = min(plan.config.micro_batch or GPU_MICRO_BATCH, 2 * plan.config.batch) // 2
             if not half:
@@ -118,7 +118,7 @@ def _launch(plan: Plan, workers: int | None, claim: Claim, watcher: Watcher, is_
             gc.collect()
 
 
-def _train_once(plan: Plan, nodes: Nodes | None, workers: int | None, claim: Claim, watcher: Watcher) -> None:
+def _train_once(plan: Plan, nodes: Nodes | None, workers: int | None, files: list[Location], watcher: Watcher) -> None:
     if nodes is None:
         from ..pipeline.hardware import Worker
         from ..pipeline.loop import Training
@@ -127,6 +127,4 @@ def _train_once(plan: Plan, nodes: Nodes | None, workers: int | None, claim: Cla
     else:
         from .ray_train import train_on
 
-        datasets = [plan.labeled, *plan.pools, *([plan.val] if plan.val else [])]
-        files = [claim.file, *(data.location / Manifest.FILE for data in datasets)]
-        train_on(nodes, plan, workers, files + [own.location for own in (plan.teacher, plan.init) if own], watcher)
+        train_on(nodes, plan, workers, files, watcher)

@@ -6,17 +6,18 @@ from contextlib import suppress
 
 from ..storage.claims import Claim, claimed
 from ..storage.dataset import Dataset, Manifest
-from ..storage.errors import MAX_BAD, UserError, check_bad_share, listed, unknown
-from ..storage.generations import Generation
+from ..storage.errors import MAX_BAD, UserError, check_bad_share, unknown
+from ..storage.generations import Generation, Planned
 from ..storage.labels import LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.sources import open_source
 from ..storage.sources.source import Request
 from ..storage.tasks import KINDS
-from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, note, progress, timing, warn
+from .console import Result, note, timing, warn
+from .dispatch import run_units
 from .inspection import describe_dataset
+from .work import Work
 
 MOST_NEIGHBOURS = 100
 
@@ -51,11 +52,7 @@ def pack(
         *(None if where is None else Location.of(where) for where in (masks, list, classes)),
         split=split,
         ignore=[str(value) for value in ([ignore] if isinstance(ignore, int | str) else ignore)],
-        maps=[f"{old}={new}" for old, new in map.items()]
-        if isinstance(map, Mapping)
-        else [map]
-        if isinstance(map, str)
-        else map,
+        maps=_mappings(map),
         unlabeled=unlabeled,
     )
     root, found = Location.of(dataset), open_source(Location.of(source), request, task)
@@ -91,21 +88,24 @@ def pack(
     return {"format": found.format} | summary | {"resumed_from": found.count - todo} | timing(began, todo)
 
 
+def _mappings(given: Mapping[int | str, int | str] | Sequence[str]) -> Sequence[str]:
+    if isinstance(given, Mapping):
+        return [f"{old}={new}" for old, new in given.items()]
+    return [given] if isinstance(given, str) else given
+
+
 def _pack_shards(generation: Generation, workers: int | None, claim: Claim) -> int:
     """Returns how many images were still to do."""
-    shards, packer, source = generation.start(), generation.packer, generation.source
-    todo, first = (
-        sum(shard.images for shard in shards),
-        Location(generation.plan_of(generation.shards[0]).entries[0].image.url),
-    )
-    work = Work(lambda: packer, shards, lambda shard: shard.images, [claim.file, first], generation.plan_of)
-    with progress("Packing", source.count, source.count - todo, claim) as bar:
-        outcomes = run_units(work, workers, bar, source.count - todo)
-        set_aside = [(shard, outcome) for shard, outcome in outcomes if isinstance(outcome, SetAside)]
-    if set_aside:
-        named = (f"the one from {generation.plan_of(s).entries[0].name} on ({why.reason})" for s, why in set_aside)
-        raise UserError(f"{len(set_aside)} shards failed: {listed(named)}. Mend the cause and run the command again.")
-    return todo
+    shards, packer = generation.start(), generation.packer
+
+    def name(shard: Planned) -> str:
+        return f"the one from {generation.plan_of(shard).entries[0].name} on"
+
+    images = (entry.image for entry in generation.plan_of(generation.shards[0]).entries)
+    files = [claim.file, Location(max(images, key=lambda file: file.size).url)]  # which is no link to nowhere
+    work = Work("Packing", lambda: packer, shards, lambda shard: shard.images, files, generation.plan_of, name)
+    done = generation.source.count - sum(shard.images for shard in shards)
+    return sum(shard.images for shard, _ in run_units(work, workers, claim, done))
 
 
 def _warn_of_overlap(dataset: Dataset, other: Dataset) -> None:

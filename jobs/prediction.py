@@ -78,7 +78,7 @@ class Model:
         (own,) = self._predictor([self._predictor.prepare(pixels)])
         if self._kind.has_masks:
             return Segmentation(rgb, own.mask, own.confidence / np.float32(CONFIDENCE_STEPS), self._kind.has_background)
-        if self._kind.target == "boxes":
+        if self._kind.has_boxes:
             return Detection(rgb, self._predictor.restore(own, *rgb.size).boxes, self.classes)
         return Classification(int(own.class_id), self.classes[own.class_id], float(own.confidence))
 

@@ -53,7 +53,7 @@ def select(
     if names:
         shows = np.isin(ids, list(map(job.classes.index, names)))
         shows &= pixels >= LEAST_PRESENCE * pool.column("count")[rows]
-        if pool.kind.target == "boxes":  # most stored boxes are faint
+        if pool.kind.has_boxes:  # most stored boxes are faint
             shows &= pixels * sure >= pool.kind.threshold
         drops["other_classes"] = np.bincount(rows[shows], minlength=len(pool)) == 0
     if not keep_leaks and by != "errors":

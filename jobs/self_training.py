@@ -7,23 +7,25 @@ import numpy as np
 import pyarrow as pa
 
 from ..pipeline.class_shares import FREE_DRIFT, LEAST_SHARE
-from ..pipeline.config import Config, Fitted
+from ..pipeline.config import Config
+from ..pipeline.fitting import Fitted
 from ..pipeline.model_files import ModelFile
 from ..pipeline.stability import stabilities
 from ..storage.claims import claimed
 from ..storage.dataset import Dataset, Manifest
 from ..storage.documents import read_table, require_empty, require_same, write_table
-from ..storage.errors import DamagedError, UserError, listed
+from ..storage.errors import UserError, listed
 from ..storage.index import Row
 from ..storage.location import Location
 from ..storage.runs import BEST, LAST, Rounds, snapshot_file
 from ..storage.selections import write_selection
-from .actors import SetAside, Work, run_units
-from .console import Result, note, progress, warn
+from .console import Result, note, warn
+from .dispatch import run_units
 from .inputs import Inputs
 from .labeling import label
 from .launching import labels_alone, train_run
 from .run_results import describe_rounds
+from .work import Work
 
 SNAPSHOTS = 3
 VIEWS = {"scales": [1.0, 1.5]}  # that the stored labels average, where no setting says otherwise
@@ -170,10 +172,7 @@ def _compare(pool: Dataset, snapshots: list[Dataset]) -> np.ndarray:
         return [(s.location, [by[n] for n in own]) for s, by, own in zip(snapshots, found, wanted, strict=True)]
 
     units = [rows for rows in np.split(known, np.searchsorted(known, pool.starts[1:-1])) if len(rows)]
-    work = Work(lambda: stabilities, units, len, [snapshots[0].location / Manifest.FILE], masks)
-    with progress("Ranking by stability", len(known)) as bar:
-        for rows, outcome in run_units(work, None, bar):
-            if isinstance(outcome, SetAside):
-                raise DamagedError(f"Cannot compare the snapshots' masks: {outcome.reason}. Delete those labels.")
-            scores[rows] = outcome
+    work = Work("Ranking by stability", lambda: stabilities, units, len, [snapshots[0].location / Manifest.FILE], masks)
+    for rows, outcome in run_units(work, None):
+        scores[rows] = outcome
     return scores

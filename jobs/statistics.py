@@ -124,7 +124,10 @@ def thresholds_for(labels: Location, precision: float) -> tuple[int, ...]:
     if isinstance(judged := judged_for(pool), str):
         raise UserError(f"--precision cannot be met. {judged}")
     if (val := pool.known("embeddings")) is not None and is_shifted(val, pool.sample(SHIFT_SAMPLE)):
-        warn(UNLIKE)
+        raise UserError(
+            f"--precision cannot be met: {labels} looks unlike the validation set, so that cannot vouch for any "
+            "threshold. Give --threshold, or validate on a labelled random sample of this pool."
+        )
     rows = describe_held_out(judged, pool.finished.job.classes, 0, precision)["classes"]
     if dropped := [row["class"] for row in rows if row["own_threshold"] is None]:
         warn(f"No threshold reaches that precision for {listed(dropped, 20)}, so no such {pool.kind.unit} is kept.")

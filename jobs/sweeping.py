@@ -9,22 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pipeline.config import Config, Fitted
+from ..pipeline.config import Config
+from ..pipeline.fitting import Fitted
 from ..storage.claims import Claim, claimed
-from ..storage.dataset import Manifest
 from ..storage.documents import require_empty, require_same
-from ..storage.errors import UserError, listed
+from ..storage.errors import UserError
 from ..storage.location import Location, Where
 from ..storage.runs import PRETRAINED
 from ..storage.selections import write_selection
 from ..storage.sweeps import SweepRecord
-from .actors import SetAside, Work, run_units
 from .cluster import check_worker_count
-from .console import Result, progress, warn
+from .console import Result, warn
+from .dispatch import run_units
 from .forecasting import describe_sweep, finished_runs
 from .inputs import Inputs
 from .launching import fetch_encoder, labels_alone, train_run
 from .settings import Settings, read_training
+from .work import Work
 
 
 class _Run(NamedTuple):
@@ -99,19 +100,12 @@ def _train_all(inputs: Inputs, runs: list[_Run], root: Location, workers: int | 
         folder = root / SweepRecord.folder(run.size, run.config.seed)
         return *(_subset(inputs, run, folder) if run.size else labels_alone(inputs, run.config)), folder / "run"
 
-    config = runs[0].config
-    files = [
-        claim.file,
-        *(data.location / Manifest.FILE for data in (inputs.labeled, *inputs.pools, inputs.val) if data),
-    ]
-    work = Work(_Trainer, runs, lambda run: run.config.steps, files, prepared, device=config.device, runs_network=True)
-    work.wait_minutes = config.wait_minutes
-    with progress("Training", sum(run.config.steps for run in runs), claim=claim) as bar:
-        outcomes = list(run_units(work, workers, bar))
-    if failed := [
-        f"size {run.size}, seed {run.config.seed} ({o.reason})" for run, o in outcomes if isinstance(o, SetAside)
-    ]:
-        raise UserError(f"Some runs failed: {listed(failed)}. Mend the cause and run the command again.")
+    def name(run: _Run) -> str:
+        return f"size {run.size}, seed {run.config.seed}"
+
+    files = [claim.file, *inputs.files]
+    work = Work("Training", _Trainer, runs, lambda run: run.config.steps, files, prepared, name, "runs", runs[0].config)
+    list(run_units(work, workers, claim))
 
 
 def _subset(inputs: Inputs, run: _Run, folder: Location) -> tuple[Inputs, Fitted]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ..pipeline.config import Config
+from ..pipeline.fitting import encoder_of
 from ..pipeline.model_files import ModelFile
 from ..pipeline.sampling import check_workers
 from ..storage.dataset import Manifest
@@ -45,7 +46,7 @@ def train(
     early = Config.parse(asked, "train")  # a slip in a setting is told before any data is read
     check_workers(early.batch, early.group, workers or 1, early.labeled_ratio)
     if early.encoder and init is None:
-        early.architecture()
+        encoder_of(early)
     inputs = Inputs.open(labeled, unlabeled, val)
     inputs.init = None if init is None else ModelFile.open(init)
     inputs.teacher = None if teacher is None else _open_teacher(teacher)

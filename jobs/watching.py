@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..pipeline.config import Fitted
+from ..pipeline.fitting import Fitted
 from ..pipeline.plan import Event
 from ..storage.claims import Claim
 from .console import Bar, note, progress, warn

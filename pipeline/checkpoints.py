@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from ..models.weights import ModelCard, read_fields, save_tensors, save_weights
 from ..storage.errors import DamagedError
-from ..storage.location import Location, is_partial
+from ..storage.location import Location
 from ..storage.references import REFERENCE_FILES, Reference
 from ..storage.runs import BEST, LAST, PRETRAINED, Checkpoint, RunState, file_digest, snapshot_file
 from .learner import Learner
@@ -45,17 +45,14 @@ def save(run: Location, state: RunState, learner: Learner, card: ModelCard, refe
     state.checkpoints = [*earlier, checkpoint][-learner.config.keep_checkpoints :]
     state.save(run)
     kept = {checkpoint.file for checkpoint in state.checkpoints}
-    for file in run.files():
-        is_ours = (
-            re.fullmatch(r"checkpoints/\d{9}\.safetensors", file.name)
-            or (REFERENCE_FILES.fullmatch(file.name) and file.name.split("/")[1] != state.reference)
-            or file.name == PRETRAINED
-            or is_partial(file.name)
-        )
-        if is_ours and file.name not in kept:
-            (run / file.name).delete()
-            if REFERENCE_FILES.fullmatch(file.name):
-                (run / file.name).parent.remove_if_empty()
+
+    def is_stale(name: str) -> object:
+        if REFERENCE_FILES.fullmatch(name):
+            return name.split("/")[1] != state.reference
+        return name == PRETRAINED or (name not in kept and re.fullmatch(r"checkpoints/\d{9}\.safetensors", name))
+
+    for name in filter(REFERENCE_FILES.fullmatch, run.clear(is_stale)):
+        (run / name).parent.remove_if_empty()
 
 
 def restore(run: Location, state: RunState, learner: Learner) -> int:

@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
-from ..models.catalog import ENCODERS, HEADS, Architecture, find_architecture, is_folder
+from ..models.catalog import HEADS
 from ..models.weights import ModelCard
 from ..storage.errors import MAX_BAD, UserError, unknown
 from ..storage.tasks import KINDS
-from .default_recipe import TASK_DEFAULTS, Data, choose
 from .methods import METHODS
 
 Command = Literal["train", "eval", "label"]
@@ -209,22 +208,6 @@ class Config(BaseModel):
             )
         return self
 
-    def architecture(self, known: Architecture | None = None) -> Architecture:
-        """Of the encoder, which must have been named. Refuses a crop that does not suit it."""
-        name = self.encoder or ""
-        try:
-            own = known or find_architecture(name)
-        except ValueError as error:
-            if is_folder(name) or "no such" not in str(error):
-                raise UserError(f"Cannot use the encoder {name}: {error}. Name another.") from error
-            from timm import list_models, list_pretrained
-
-            raise unknown("encoder", name, [*ENCODERS, *list_models(), *list_pretrained()]) from None
-        if self.crop and (self.crop % own.patch or self.crop < max(28, 2 * own.patch)):
-            near = own.patch * max(2, -(-28 // own.patch), round(self.crop / own.patch))
-            raise UserError(f"crop={self.crop} is too small, or not in whole patches of {own.patch}. Use crop={near}.")
-        return own
-
     @classmethod
     def parse(cls, settings: Mapping[str, Any], command: Command) -> Self:
         for name in settings:
@@ -265,71 +248,3 @@ class Config(BaseModel):
     def for_images(self, count: int) -> Self:
         """Choose what was left to a job that predicts on so many images."""
         return self.model_copy(update={"compile": count >= COMPILE_FROM if self.compile is None else self.compile})
-
-    def fitted(self, data: Data, has_teacher: bool = False, encoder: Architecture | None = None) -> "Fitted":
-        """Choose what was left to the job from the data and the run's length."""
-        asked = TASK_DEFAULTS[data.task]._asdict() | self.model_dump(exclude_none=True)
-        encoder = self.model_copy(update=asked).architecture(encoder)
-        config = Fitted.model_validate(choose(asked, data, encoder, has_teacher) | asked)
-        if data.task not in METHODS[config.method].tasks:
-            own = ", ".join(name for name, traits in METHODS.items() if data.task in traits.tasks)
-            raise UserError(f"The method {config.method} is not for {data.task}. Choose from: {own}.")
-        if config.burn_in >= config.steps and config.method != "supervised":
-            raise UserError(f"burn_in={config.burn_in} leaves none of the {config.steps} steps for the pool. Lower it.")
-        if config.method == "augseg" and config.labeled_ratio % 1:
-            raise UserError("augseg pastes from a labelled crop for each unlabelled one. Give a whole labeled_ratio.")
-        if data.task == "detection" and (rest := config.crop % (2 * encoder.patch)):
-            raise UserError(f"A detector also sees its crop halved, in whole patches. Use crop={config.crop - rest}.")
-        return config
-
-
-class Fitted(Config):
-    """A Config in which all that depends on the data has been chosen."""
-
-    method: str  # type: ignore
-    encoder: str  # type: ignore
-    head: str  # type: ignore
-    steps: int  # type: ignore
-    ramp: int  # type: ignore
-    unlabeled_weight: float  # type: ignore
-    warmup: float  # type: ignore
-    mirror: bool  # type: ignore
-    freeze_norm: bool  # type: ignore
-    labels_from: Literal["teacher", "student"]  # type: ignore
-    dice: bool  # type: ignore
-    queue: int  # type: ignore
-    rois: int  # type: ignore
-    crop: int  # type: ignore
-    probe: bool  # type: ignore
-    burn_in: int  # type: ignore
-    balance: float  # type: ignore
-    rescale: float  # type: ignore
-    teacher_scale: float  # type: ignore
-    threshold: float  # type: ignore
-    frozen_share: float  # type: ignore
-    labeled_ratio: float  # type: ignore
-    lr: float  # type: ignore
-    head_lr_factor: float  # type: ignore
-    steer: bool  # type: ignore
-    ema: float  # type: ignore
-    validate_every: int  # type: ignore
-
-    @classmethod
-    def traits(cls, name: str) -> Any:
-        return Config.traits(name)
-
-    @property
-    def snapshot_steps(self) -> list[int]:
-        return [max(1, self.steps * number // self.snapshots) for number in range(1, self.snapshots + 1)]
-
-    @property
-    def proposals(self) -> int:
-        return self.rois * 1000 // 512
-
-    @property
-    def least_slots(self) -> int:
-        """In any stream of any step."""
-        return int(self.batch * min(1, self.labeled_ratio))
-
-    def uses_pool(self, step: int) -> bool:
-        return self.method != "supervised" and step >= self.burn_in

@@ -70,29 +70,30 @@ class LabelledPool:
     @cached_property
     def confidence(self) -> np.ndarray:
         """Of each image, or of its volume. Of boxes only those count that are usually kept, and without any it is 0."""
-        if self.kind.target == "boxes":
-            return self._mean_over_boxes(CENTRES, np.arange(BINS) >= first_kept(self.kind.threshold))
+        if self.kind.has_boxes:
+            return self._boxes[1]
         return self.finished.dataset.by_unit(self.column("confidence"))
 
     @cached_property
     def doubt(self) -> np.ndarray:
         """A box is in doubt where its score is near a half, and matters by its score."""
-        if self.kind.target == "boxes":
-            return self._mean_over_boxes(np.minimum(CENTRES, 1 - CENTRES), CENTRES)
+        if self.kind.has_boxes:
+            return self._boxes[2]
         return 1 - self.confidence
 
-    def _mean_over_boxes(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        histograms = (
-            matrix(table, "histogram") * weights for (table,) in self.finished.tables(("images", ["histogram"]))
-        )
-        return np.concatenate([own @ values / own.sum(1).clip(min=1e-9) for own in histograms])
+    @cached_property
+    def _boxes(self) -> np.ndarray:
+        """(3, images) the boxes that are usually kept, their mean confidence, and the doubt."""
+        is_kept = np.arange(BINS) >= first_kept(self.kind.threshold)
+        weights = np.stack([is_kept, is_kept * CENTRES, CENTRES, CENTRES * np.minimum(CENTRES, 1 - CENTRES)])
+        tables = self.finished.tables(("images", ["histogram"]))
+        kept, sure, scores, doubt = np.hstack([weights @ matrix(table, "histogram").T for (table,) in tables])
+        return np.stack([kept, sure / kept.clip(min=1), doubt / scores.clip(min=1e-9)])
 
     def estimate_accuracy(self, judged: Judged) -> Estimate | None:
         """Of all its predictions; or of the boxes that are usually kept, since most stored ones are faint."""
-        if self.kind.target == "boxes":
-            first, tables = first_kept(self.kind.threshold), self.finished.tables(("images", ["histogram"]))
-            counts = np.concatenate([matrix(table, "histogram")[:, first:].sum(1) for (table,) in tables])
-            judged, confidence = judged.from_bin(first), self.confidence
+        if self.kind.has_boxes:
+            judged, (counts, confidence, _) = judged.from_bin(first_kept(self.kind.threshold)), self._boxes
         else:
             counts, confidence = self.column("count"), self.column("confidence")
         sizes = np.bincount(self.finished.dataset.units, counts)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..models.encoder import batch_norms
-from .config import Fitted
+from .fitting import Fitted
 from .hardware import GPU_MICRO_BATCH, Precision, Worker
 from .loader import Batch
 from .loss_scale import LossScale
@@ -146,12 +146,10 @@ class Learner:
             size = max(1, step.micro_batch // term.together) * term.together
             return [slice(start, start + size) for start in range(0, term.rows, size)]
         # Batch statistics need several images. Where they are synchronised, all workers must make as many passes.
-        config, workers, is_labeled = self.config, self.worker.count, term.losses[0].name == "labeled"
-        (_, labeled), (_, unlabeled) = step.batch.slots
-        slots = labeled if is_labeled else unlabeled
-        times = slots // unlabeled if unlabeled and not slots % unlabeled else 1  # as the loader shares them out
-        fewest = slots // times // config.group // workers * times
-        count = min(fewest, -(-slots // (workers * (config.micro_batch or GPU_MICRO_BATCH))))
+        config, slots = self.config, step.batch.slots[term.stream]
+        count = min(
+            slots.fewest_groups, -(-slots.total // (self.worker.count * (config.micro_batch or GPU_MICRO_BATCH)))
+        )
         ends = (term.rows // config.group * number // count * config.group for number in range(count + 1))
         return [slice(*own) for own in pairwise(ends)]
 

@@ -16,9 +16,9 @@ from ..storage.dataset import Dataset, SpanIndex
 from ..storage.errors import BadImageError, DamagedError, UserError
 from ..storage.index import Sample, read_samples
 from ..storage.shards import locate
-from .config import Fitted
+from .fitting import Fitted
 from .hardware import Worker
-from .sampling import Purpose, Stream, slot_rng, worker_slots
+from .sampling import Purpose, Slots, Stream, slot_rng, step_slots
 
 CACHED_BYTES = 512 << 20  # a labelled set up to this size is read only once
 SAMPLES_AHEAD = 64
@@ -36,7 +36,7 @@ class Batch:
     unlabeled: dict[str, Tensor] = field(default_factory=dict)
     rngs: list[np.random.Generator] = field(default_factory=list)  # the method's, one for each unlabelled slot
     labeled_rngs: list[np.random.Generator] = field(default_factory=list)
-    slots: list[tuple[range, int]] = field(default_factory=list)  # for each stream: this worker's, and how many in all
+    slots: list[Slots] = field(default_factory=list)  # of each stream
     samples: list[Reference] = field(default_factory=list)
     bad: dict[str, str] = field(default_factory=dict)  # corrupt samples that were replaced, with reasons
 
@@ -150,8 +150,8 @@ class Loader:
                 labeled, unlabeled = ([future.result() for future in stream] for stream in futures)
                 slots = self._slots(step)
                 rngs = (
-                    [slot_rng(self._config.seed, purpose, step, slot) for slot in own]
-                    for purpose, (own, _) in ((Purpose.METHOD, slots[1]), (Purpose.LABELED_METHOD, slots[0]))
+                    [slot_rng(self._config.seed, purpose, step, slot) for slot in stream.own]
+                    for purpose, stream in ((Purpose.METHOD, slots[1]), (Purpose.LABELED_METHOD, slots[0]))
                 )
                 yield Batch(
                     self._stack(labeled),
@@ -167,17 +167,13 @@ class Loader:
 
     def _submit(self, step: int, threads: ThreadPoolExecutor) -> list[list[Future[Drawn]]]:
         return [
-            [threads.submit(self._feeds[n].draw, step, slot, first + slot) for slot in own]
-            for n, (first, (own, _)) in enumerate(zip(self.draws(step), self._slots(step), strict=True))
+            [threads.submit(self._feeds[n].draw, step, slot, first + slot) for slot in slots.own]
+            for n, (first, slots) in enumerate(zip(self.draws(step), self._slots(step), strict=True))
         ]
 
-    def _slots(self, step: int) -> list[tuple[range, int]]:
-        """Where it can, a worker holds the labelled slots that go with its unlabelled ones."""
-        counts = [after - first for first, after in zip(self.draws(step), self.draws(step + 1), strict=True)]
-        own = [worker_slots(count, self._config.group, self._worker.rank, self._worker.count) for count in counts]
-        if counts[1] and not counts[0] % counts[1]:
-            own[0] = range(*(end * counts[0] // counts[1] for end in (own[1].start, own[1].stop)))
-        return list(zip(own, counts, strict=True))
+    def _slots(self, step: int) -> list[Slots]:
+        labeled, unlabeled = (now - before for before, now in zip(self.draws(step), self.draws(step + 1), strict=True))
+        return step_slots(labeled, unlabeled, self._config.group, self._worker.rank, self._worker.count)
 
     def _stack(self, samples: list[Drawn]) -> dict[str, Tensor]:
         return {

@@ -17,9 +17,8 @@ class MetricLog:
     def __init__(self, run: Location, start: int) -> None:
         self._run = run
         self._rows: dict[str, list[dict[str, Any]]] = {"train": [], "val": []}
-        for file in (run / "metrics").files():  # what an earlier attempt logged past its checkpoint
-            if Path(file.name).stem.isdecimal() and int(Path(file.name).stem) > start:
-                (run / "metrics" / file.name).delete()
+        # What an earlier attempt logged past its checkpoint.
+        (run / "metrics").clear(lambda name: Path(name).stem.isdecimal() and int(Path(name).stem) > start)
         self._scratch = None if run.is_local else tempfile.TemporaryDirectory()
         self._events = Path(self._scratch.name if self._scratch else (run / "tensorboard").url)
         self._board = SummaryWriter(str(self._events), purge_step=start + 1, flush_secs=30)

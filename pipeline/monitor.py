@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..storage.errors import UserError, listed
-from .config import Fitted
+from .fitting import Fitted
 from .hardware import Worker
 from .loader import Batch, Reference
 from .optimizers import lr_factor

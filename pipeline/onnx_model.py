@@ -102,7 +102,7 @@ labelmill ({pixel}[height, width, {channels}] image) => (uint8[height, width] ma
 
 def onnx_model(file: ModelFile) -> bytes:
     card, kind, patch = file.card, KINDS[file.card.task], file.card.architecture.patch
-    if kind.target == "boxes":
+    if kind.has_boxes:
         raise UserError("A detector has no ONNX form. Use `labelmill label`, or `jobs.load` in Python.")
     network = load_network(file)
     is_fixed = kind.has_masks and (card.inference == "resize" or card.architecture.is_fixed)

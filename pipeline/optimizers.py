@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .config import Fitted
+from .fitting import Fitted
 
 MOMENTUM = 0.9
 FIRST_LR = 0.001  # of the full rate, where a warm-up starts

@@ -8,7 +8,7 @@ import numpy as np
 from ..models.weights import ModelCard
 from ..storage.dataset import Dataset
 from ..storage.location import Location
-from .config import Fitted
+from .fitting import Fitted
 from .model_files import ModelFile
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ..storage.targets import IGNORE
 from .classification.losses import teacher_logits
-from .config import Fitted
+from .fitting import Fitted
 from .hardware import Worker
 from .loader import Loader
 from .sampling import Purpose

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -20,6 +21,14 @@ class Purpose(IntEnum):
     METHOD = 2
     LABELED_METHOD = 3
     NETWORK = 4
+
+
+class Slots(NamedTuple):
+    """One stream's places in a step's global batch."""
+
+    own: range  # this worker's
+    total: int
+    fewest_groups: int  # that any worker holds
 
 
 def slot_rng(seed: int, purpose: Purpose, step: int, slot: int) -> np.random.Generator:
@@ -77,6 +86,15 @@ def worker_slots(slots: int, group: int, rank: int, workers: int) -> range:
     """A worker's share of the global batch: whole groups, as evenly as they go."""
     groups = slots // group
     return range(group * (groups * rank // workers), group * (groups * (rank + 1) // workers))
+
+
+def step_slots(labeled: int, unlabeled: int, group: int, rank: int, workers: int) -> list[Slots]:
+    """For each stream. Where it can, a worker holds the labelled slots that go with its unlabelled ones."""
+    times = labeled // unlabeled if unlabeled and not labeled % unlabeled else 1
+    return [
+        Slots(worker_slots(count, group * each, rank, workers), count, count // (group * each) // workers * each)
+        for count, each in ((labeled, times), (unlabeled, 1))
+    ]
 
 
 def check_workers(batch: int, group: int, workers: int, labeled_ratio: float | None = None) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ from xxhash import xxh3_64_hexdigest
 from .ahead import map_ahead
 from .documents import Document, read_table
 from .errors import DamagedError, UserError
-from .index import HashLookup, Row, Sample, index_file, index_rows, name_hashes, read_samples, span_columns
+from .index import HashLookup, Row, Sample, index_file, index_rows, name_hashes, read_samples, span_columns, spans_of
 from .location import Location, Where
-from .shards import Span, locate
+from .shards import Span, locate, read_spans
 from .targets import IGNORED
 from .tasks import KINDS, Kind
 from .volumes import volume_numbers
@@ -191,9 +191,11 @@ class Dataset:
             file = locate(self.location, name)
             if file.is_file() and (found := file.stat().size) != size:
                 problems.append(f"{file} has {found} bytes, and should have {size}")
-        for start, stop in pairwise(self.starts):
+        for number in range(len(self.pieces)):
             try:
-                for _ in self.samples(range(start, stop), self.manifest.parts):
+                table = self.piece(number)
+                spans = sorted(span for part in self.manifest.parts for span in spans_of(table, part))
+                for _ in read_spans(self.location, spans):
                     pass
             except UserError as error:
                 problems.append(str(error))

@@ -14,7 +14,7 @@ from .dataset import Dataset, Manifest
 from .documents import Document, read_notes, require_empty, require_same
 from .errors import UserError, listed
 from .index import HashLookup, Row, index_file, name_hashes
-from .location import Location, is_partial
+from .location import Location
 from .packing import ShardPacker, ShardPlan
 from .shards import checksum, default_shard_size, shard_file
 from .sources.archives import File
@@ -116,10 +116,10 @@ class Generation:
             manifest.save(self.root)
         else:
             manifest = self.before.model_copy(update={"skipped": manifest.skipped})
-        for name, *_ in self.root.files():
-            is_ours = re.fullmatch(r"shards/\d{6}\.tar|index/\d{6}\.parquet", name) or is_partial(name)
-            if is_ours and name not in manifest.shards and name not in manifest.indexes:
-                (self.root / name).delete()
+        named = manifest.shards | manifest.indexes
+        self.root.clear(
+            lambda name: name not in named and re.fullmatch(r"shards/\d{6}\.tar|index/\d{6}\.parquet", name)
+        )
         (self.root / Packing.FILE).delete()
         return manifest
 

@@ -51,11 +51,14 @@ def index_table(rows: Sequence[Row], parts: Sequence[str]) -> pa.Table:
     return pa.table(columns)
 
 
+def spans_of(table: pa.Table, part: str) -> Iterator[Span]:
+    return map(Span, *(table[name].to_pylist() for name in span_columns([part])))
+
+
 def index_rows(table: pa.Table, parts: Sequence[str]) -> list[Row]:
-    columns = table.select([*_SAMPLE_COLUMNS, *span_columns(parts)]).to_pydict()
-    spans = [map(Span, *(columns[name] for name in span_columns([part]))) for part in parts]
+    spans = [spans_of(table, part) for part in parts]
     by_part = (dict(zip(parts, sample, strict=True)) for sample in zip(*spans, strict=True))
-    return list(map(Row, *(columns[name] for name in _SAMPLE_COLUMNS), by_part))
+    return list(map(Row, *(table[name].to_pylist() for name in _SAMPLE_COLUMNS), by_part))
 
 
 def absolute(rows: Sequence[Row], root: Location, parts: dict[str, str]) -> list[Row]:

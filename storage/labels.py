@@ -16,7 +16,7 @@ from .dataset import Dataset, Manifest
 from .documents import Document, read_notes, read_table, write_table
 from .errors import UserError
 from .index import Row, Sample, index_file, index_table, summary
-from .location import Location, is_partial
+from .location import Location
 from .shards import ShardWriter, checksum, shard_file, write_shard
 from .statistics import COLUMNS, Record, Statistics, named, statistics_table
 from .tasks import KINDS, Kind
@@ -148,10 +148,8 @@ class Finished:
 
     def clear_the_rest(self) -> None:
         """Delete the outputs of shards that were cut short, so that readers of `stats/` never count an image twice."""
-        for name, *_ in self.root.files():  # markers first, as it happens
-            ours = re.fullmatch(r"(?:index|shards|stats/\w+)/(\d{6,})\.(?:tar|parquet)", name)
-            if (ours and int(ours[1]) not in self.notes) or is_partial(name):
-                (self.root / name).delete()
+        ours = re.compile(r"(?:index|shards|stats/\w+)/(\d{6,})\.(?:tar|parquet)")  # markers go first, as it happens
+        self.root.clear(lambda name: (found := ours.fullmatch(name)) and int(found[1]) not in self.notes)
 
     @cached_property
     def dataset(self) -> Dataset:

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,6 +153,13 @@ class Location:
     def delete(self) -> None:
         store, path = resolve(self.url)
         store.delete(path)
+
+    def clear(self, is_stale: Callable[[str], object]) -> list[str]:
+        """Delete the files that a killed write left behind, and those whose names are stale. Returns the names."""
+        names = [file.name for file in self.files() if is_partial(file.name) or is_stale(file.name)]
+        for name in names:
+            (self / name).delete()
+        return names
 
     def remove_if_empty(self) -> None:
         """Object stores have no folders to remove."""

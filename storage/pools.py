@@ -72,12 +72,10 @@ class Pool:
         return len(self.dataset)
 
     def some_file(self) -> Location:
-        """One of the files that workers will read."""
-        return (
-            self.location / Manifest.FILE
-            if self.scratch is None
-            else Location(self.dataset.piece(0)["image_file"][0].as_py())
-        )
+        """One of the files that workers will read, and not a link to nowhere."""
+        if self.scratch is None:
+            return self.location / Manifest.FILE
+        return Location(self.dataset.piece(0).sort_by("image_size")["image_file"][-1].as_py())
 
     def todo(self, finished: Finished, limit: int | None = None, relocate: bool = True) -> Iterator[Todo]:
         """What is still to do among the first `limit` images. Refuses a pool that has lost what was labelled."""

@@ -22,6 +22,10 @@ class Kind(NamedTuple):
         return self.target == "mask"
 
     @property
+    def has_boxes(self) -> bool:
+        return self.target == "boxes"
+
+    @property
     def has_volumes(self) -> bool:
         return "volume" in self.inputs
 

@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader
 from ..console import printable
 
 HERE = Path(__file__).parent
+MOST_ROWS = 1000  # of a table, which keeps a page of any number of classes small
 SIGNATURE = '<meta name="generator" content="Labelmill">'
 
 
@@ -54,5 +55,5 @@ class Page:
         templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
         script, style = ((HERE / name).read_text() for name in ("page.js", "page.css"))
         digest = hashlib.sha256(script.encode()).digest()
-        parts = {"script": script, "digest": digest, "style": style, "signature": SIGNATURE}
+        parts = {"script": script, "digest": digest, "style": style, "signature": SIGNATURE, "most_rows": MOST_ROWS}
         return printable(templates.get_template("page.html").render(page=self, **parts))

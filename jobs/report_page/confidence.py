@@ -7,7 +7,7 @@ import numpy as np
 from ...pipeline.trust import Judged, at_least, reliability
 from ...storage.pictures import tint
 from ...storage.tasks import Kind
-from . import Section, charts
+from . import MOST_ROWS, Section, charts
 
 MOST_DRAWN = 8  # classes in one chart
 
@@ -28,7 +28,10 @@ def confidence_sections(
         "units": kind.units,
         "threshold": round(100 * kind.threshold),
         "all": {name: own.sum(0).tolist() for name, own in kept.items()},
-        "classes": [{"name": name} | {k: own[n].tolist() for k, own in kept.items()} for n, name in enumerate(classes)],
+        "classes": [
+            {"name": name} | {k: own[n].tolist() for k, own in kept.items()}
+            for n, name in enumerate(classes[:MOST_ROWS])
+        ],
     }
     text = f"Coverage is the share of predicted {kind.units} that reach the threshold. "
     text += "Precision is how many of those are right."

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ...models.network import rescaled
 from ..methods.method import Loss, Step, Term
+from ..sampling import Purpose
 from ..steering import record_labels
 from ..views import channels_first
 from .views import strong_view
@@ -43,7 +44,8 @@ def labeled_term(step: Step, weight: float) -> Term:
     images, label = channels_first(step.batch.labeled["image"]), step.batch.labeled["label"]
     every = torch.ones_like(label, dtype=torch.bool)
     offsets = step.config.balance * step.log_prior
-    return _term("labeled", step, images, (label, every), weight * step.labeled_weight, None, offsets)
+    term = _term("labeled", step, images, (label, every), weight * step.labeled_weight, None, offsets)
+    return term._replace(stream=Purpose.LABELED)
 
 
 def strong_term(name: str, step: Step, guess: Guess, weight: float, scale: Tensor | None = None) -> Term:

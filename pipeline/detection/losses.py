@@ -11,6 +11,7 @@ from torchvision.ops import box_area, box_iou, sigmoid_focal_loss
 
 from ...models.detector import BOX_CODER, PROPOSAL_CODER, Proposing, proposals
 from ..methods.method import Loss, Step, Term
+from ..sampling import Purpose
 from ..steering import record_labels
 from ..views import channels_first
 from .views import LEAST_VISIBLE, moved, recoloured_view, strong_view
@@ -103,7 +104,8 @@ def detector_loss(
 def labeled_term(step: Step, weight: float) -> Term:
     view, rngs = step.batch.labeled, step.batch.labeled_rngs
     images = recoloured_view(channels_first(view["image"]), rngs)
-    return _term("labeled", step, images, list(map(Truth.of, view["boxes"])), rngs, weight * step.labeled_weight)
+    term = _term("labeled", step, images, list(map(Truth.of, view["boxes"])), rngs, weight * step.labeled_weight)
+    return term._replace(stream=Purpose.LABELED)
 
 
 def stored_term(name: str, step: Step, weight: float) -> Term:

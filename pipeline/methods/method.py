@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..config import Fitted
+from ..fitting import Fitted
 from ..hardware import Worker
 from ..loader import Batch
+from ..sampling import Purpose
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Term(NamedTuple):
     rows: int
     total: Callable[[Any, slice], Tensor]  # each loss's sum over these rows
     together: int = 1  # rows that an order statistic needs in one pass
+    stream: Purpose = Purpose.UNLABELED
 
 
 Method = Callable[[Step], list[Term]]

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from ...storage.targets import IGNORE
 from ..queues import ClassQueues
+from ..sampling import Purpose
 from ..segmentation.bands import probabilities
 from ..segmentation.cross_entropy import cross_entropy
 from ..segmentation.losses import labeled_loss
@@ -68,7 +69,13 @@ def losses(step: Step) -> list[Term]:
 
     unsupervised = Loss("reliable", step.unlabeled_weight, valid.sum())
     return [
-        Term([supervised, contrast.loss], len(masks), stream(0, labeled_images, supervised_total), together),
+        Term(
+            [supervised, contrast.loss],
+            len(masks),
+            stream(0, labeled_images, supervised_total),
+            together,
+            Purpose.LABELED,
+        ),
         Term([unsupervised, contrast.loss], len(images), stream(1, images, reliable_total)),
     ]
 
@@ -152,7 +159,9 @@ class Contrast:
         self._positives = step.average.represent.project(totals[:, :-2] / counts.clamp(min=1)[:, None]).float()
         self._queues, self._side = ClassQueues(step.memory, classes, config.queue, worker.device), _side(step)
         slots = zip(seen, step.batch.slots, strict=True)
-        offered = torch.cat([worker.joined(own.negatives, *place) for own, place in slots]).flatten(0, 1)
+        offered = torch.cat([worker.joined(own.negatives, place.own, place.total) for own, place in slots]).flatten(
+            0, 1
+        )
         self._queues.push(offered[:, :-classes], offered[:, -classes:] > 0)
 
         worth = F.pad((self._queues.lengths > 0) * (present > 1) / counts.clamp(min=1), (0, 1))  # of one candidate

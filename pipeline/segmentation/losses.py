@@ -10,6 +10,7 @@ from torch import Tensor
 from ...models.dpt import resize
 from ...storage.targets import IGNORE
 from ..methods.method import Loss, Step, Term
+from ..sampling import Purpose
 from ..views import channels_first
 from .bands import softmax
 from .cross_entropy import cross_entropy, pixel_losses
@@ -61,7 +62,9 @@ def labeled_loss(step: Step, weight: float) -> tuple[Loss, Callable[[Tensor, sli
 
 def labeled_term(step: Step, weight: float) -> Term:
     images, (loss, total, together) = channels_first(step.batch.labeled["image"]), labeled_loss(step, weight)
-    return Term([loss], len(images), lambda student, rows: total(student(images[rows]), rows), together)
+    return Term(
+        [loss], len(images), lambda student, rows: total(student(images[rows]), rows), together, Purpose.LABELED
+    )
 
 
 def pixel_term(

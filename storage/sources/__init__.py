@@ -56,7 +56,7 @@ def open_source(location: Location, request: Request, task: str, any_split: bool
     wants_masks = not request.unlabeled and bool(request.masks or request.classes or request.maps or request.ignore)
     if request.split_list:
         source = _checked(listed_entries(tree, layout, request), layout, request, wants_masks, location)
-    elif names is None and (request.unlabeled or not (layout.has_masks or wants_masks)):
+    elif names is None and (request.unlabeled or not (layout.has_labels or wants_masks)):
         source = _pool(tree, layout, request)
     else:
         annotation = (lambda name: None) if request.unlabeled else layout.annotation
@@ -108,7 +108,7 @@ def _checked(entries: list[Entry], layout: Layout, request: Request, wants_masks
     entries = _in_reading_order(entries)
     source = Source(layout.format, entries, len(entries), not unmasked, layout.stays_in_place)
     if annotations := [entry.annotation for entry in entries if entry.annotation]:
-        source.classes, source.rule = (mask_rule if layout.label == "mask" else name_rule)(layout, annotations, request)
+        source.classes, source.rule = (mask_rule if layout.has_masks else name_rule)(layout, annotations, request)
         source.notes += empty_boxes([own for own in annotations if isinstance(own, Boxes)])
     return source
 

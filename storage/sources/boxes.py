@@ -32,7 +32,9 @@ class Boxes(NamedTuple):
             if not all(map(math.isfinite, corners)):
                 raise UserError(f"{name} for {image_name} has a box that is not finite. Mend it.")
             corners = _upright(corners, header) if is_unturned else corners
-            (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
+            left, top, right, bottom = corners
+            if not (0 <= left < right <= size[0] and 0 <= top < bottom <= size[1]):
+                (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
             if left < right and top < bottom:
                 kept.append(Box(rule.id_of(label, str(self.file)), (left, top, right, bottom), ignore=is_ignored))
         return Target(encode_boxes(kept), box_counts(kept))

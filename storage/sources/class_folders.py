@@ -26,7 +26,7 @@ class ClassName(NamedTuple):
 
 class ClassFolders(Layout):
     format = "class-folders"
-    label = "class folder"
+    label, has_masks = "class folder", False
 
     def __init__(self, tree: Tree) -> None:
         self.images = tree.images

@@ -186,7 +186,7 @@ class Coco(Layout):
 
 
 class CocoBoxes(Coco):
-    label = "list of boxes"
+    label, has_masks = "list of boxes", False
 
     def _of_image(self, file: File, image: _Image, own: list[_Annotation], class_ids: dict[int, int]) -> Annotation:
         boxes = []

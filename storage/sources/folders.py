@@ -19,7 +19,7 @@ class Folders(Layout):
     format = "folder"
 
     def __init__(self, images: Mapping[str, File], masks: Mapping[str, File]) -> None:
-        self.images, self.masks, self.has_masks = images, masks, bool(masks)
+        self.images, self.masks, self.has_labels = images, masks, bool(masks)
         self._by_stem = grouped(masks)
         taken = grouped(map(self.relative, images)) if masks else {}
         for stem, names in list(self._by_stem.items()):

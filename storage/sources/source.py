@@ -70,7 +70,8 @@ class Layout:
     label = "mask"  # what an image needs, for messages
     stays_in_place = False  # whether its images are indexed where they lie
     names_its_classes = False  # whether the format fixes what the values in its masks mean
-    has_masks = True
+    has_labels = True
+    has_masks = True  # or else its labels name their classes
     is_binary = False  # whether 255 in a mask is class 1
     has_split_folders = False
     names_its_images = False  # whether a split is a list, which may leave images out

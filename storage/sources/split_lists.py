@@ -10,14 +10,14 @@ def listed_entries(tree: Tree, layout: Layout, request: Request) -> list[Entry]:
     if request.split or not request.split_list:
         raise UserError("--list and --split both choose the images. Give one of them.")
     known, anywhere = Finder(layout.images), Finder(tree.images)
-    has_folder = request.masks and layout.label == "mask" and not request.masks.name.endswith(".json")
+    has_folder = request.masks and layout.has_masks and not request.masks.name.endswith(".json")
     in_masks = Finder(Tree(request.masks, tree.endings).images) if request.masks and has_folder else None
 
     def annotation(line: ListLine, name: str, own: Annotation | None) -> Annotation | None:
         """A listed mask that exists is used. One that does not is made from the format's own, if it renumbers."""
-        if line.mask is None or (layout.label != "mask" and line.mask.lower().endswith(".xml")):
+        if line.mask is None or (not layout.has_masks and line.mask.lower().endswith(".xml")):
             return own
-        if layout.label != "mask":
+        if not layout.has_masks:
             raise UserError(f"{line.origin}: list the image alone. Its {layout.label} gives the label.")
         above = name[: len(name) - len(line.image)] if name.casefold().endswith(line.image.casefold()) else ""
         for finder, path in ((in_masks, line.mask), (anywhere, above + line.mask), (anywhere, line.mask)):

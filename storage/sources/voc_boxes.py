@@ -22,7 +22,7 @@ _KINDS_OF_FILE = ("jpegimages", "images", "imgs", "img", "annotations", "annots"
 
 class VocBoxes(ListedSplits):
     format = "voc-xml"
-    label = "XML file"
+    label, has_masks = "XML file", False
 
     def __init__(self, tree: Tree, files: dict[str, File]) -> None:
         self.tree, self._files = tree, files
@@ -70,36 +70,39 @@ def _place(name: str) -> str:
     return "/".join([*folders, _base_name(name)])
 
 
-class _NoDoctype(ElementTree.TreeBuilder):
-    def doctype(self, name: str, pubid: str | None, system: str | None) -> None:
-        raise ValueError("it has a DOCTYPE, whose entities are never expanded")
-
-
 def parse_xml(file: File) -> Boxes | None:
     """None for XML of another kind."""
     if file.size > MAX_XML_BYTES:
         raise UserError(f"{file} is larger than {MAX_XML_BYTES:,} bytes. Check that it is one image's annotation.")
     try:
-        root = ElementTree.fromstring(file.read().lstrip(), ElementTree.XMLParser(target=_NoDoctype()))
+        if b"<!DOCTYPE" in (data := file.read()).replace(b"\0", b""):  # in UTF-16 too
+            raise ValueError("it has a DOCTYPE, whose entities are never expanded")
+        root = ElementTree.fromstring(data.lstrip())
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()
         if root.tag != "annotation":
             return None
-        width, height = (round(float(_text(root, f"size/{side}", "0"))) for side in ("width", "height"))
+        width, height = (round(side) for side in _numbers(root, "size", ("width", "height"), "0"))
         boxes: Any = [
             (
                 _text(element, "name"),
-                tuple(float(_text(element, f"bndbox/{side}")) for side in ("xmin", "ymin", "xmax", "ymax")),
+                _numbers(element, "bndbox", ("xmin", "ymin", "xmax", "ymax")),
                 _text(element, "difficult", "0").lower() in ("1", "true"),
             )
-            for element in root.iterfind("object")
+            for element in root.findall("object")
         ]
     except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         raise UserError(f"{file} is not Pascal VOC XML: {error}. Mend or remove it.") from error
     return Boxes(file, (width, height) if width and height else None, boxes)
 
 
-def _text(element: ElementTree.Element, path: str, default: str = "") -> str:
-    if not (text := element.findtext(path, "").strip() or default):
-        raise ValueError(f"an <{element.tag}> has no <{path}>")
+def _numbers(parent: ElementTree.Element, group: str, tags: Sequence[str], default: str = "") -> tuple[float, ...]:
+    """By one tag at a time: ElementTree follows a longer path in Python, ten times as slowly."""
+    element = parent.find(group)
+    return tuple([float(_text(parent if element is None else element, tag, default)) for tag in tags])
+
+
+def _text(element: ElementTree.Element, tag: str, default: str = "") -> str:
+    if not (text := element.findtext(tag, "").strip() or default):
+        raise ValueError(f"an <{element.tag}> has no <{tag}>")
     return text

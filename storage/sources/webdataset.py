@@ -21,7 +21,7 @@ class WebDataset(Layout):
         masks = {name: (found[1], files[name]) for name, files in marked if (found := _MASK.fullmatch(name))}
         masks = masks or {name: (stem_of(name), tree.images[name]) for name in self._pngs_beside_jpegs(tree.images)}
         self._masks = dict(masks.values())
-        self.has_masks = bool(masks)
+        self.has_labels = bool(masks)
         kept = (
             item for item in tree.images.items() if item[0] not in masks and not item[0].endswith(".confidence.png")
         )

@@ -229,6 +229,9 @@ def test_duplicates_leaks_and_strangers_among_real_images(voc, real_data, tmp_pa
 
     jobs.label(voc / "run", tmp_path / "cells", tmp_path / "cell-labels")
     assert "unlike the validation set" in jobs.stats(tmp_path / "cell-labels")["caveats"][0]
+    with pytest.raises(UserError, match="looks unlike the validation set"):
+        jobs.export(tmp_path / "cell-labels", tmp_path / "masks", precision=0.9)
+    assert not any("labelled right" in row["finding"] for row in jobs.report(tmp_path / "cell-labels")["findings"])
 
 
 def test_corrupted_masks_rank_as_the_likeliest_errors(voc, real_data, tmp_path):

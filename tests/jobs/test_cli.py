@@ -10,6 +10,7 @@ from labelmill.jobs.cli import app
 from labelmill.jobs.settings import RECIPES, read_recipe, read_settings
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
+from labelmill.pipeline.fitting import fitted
 from typer.testing import CliRunner
 
 
@@ -111,7 +112,7 @@ def test_commands_that_need_no_network_import_neither_torch_nor_ray(labels, run,
     ],
 )
 def test_the_papers_recipes(name, pool, expected):
-    config = Config.parse(read_recipe(f"unimatch-v2-{name}"), "train").fitted(Data(pool, 100))
+    config = fitted(Config.parse(read_recipe(f"unimatch-v2-{name}"), "train"), Data(pool, 100))
     shared = {"ema": 0.996, "burn_in": 0, "lr": 5e-6, "head_lr_factor": 40, "threshold": 0.95, "encoder": "dinov2-base"}
     assert config.model_dump().items() >= (expected | shared).items()
 
@@ -123,7 +124,7 @@ def test_recipes_lists_them_all_and_prints_each_as_a_file_that_train_reads(tmp_p
     for name in RECIPES:
         printed = read_recipe(put(tmp_path / "own.yaml", call("recipes", name).stdout))
         assert printed == read_recipe(name)
-        config = Config.parse(printed, "train").fitted(Data(5000, 500, 100, tasks.get(name, "segmentation")))
+        config = fitted(Config.parse(printed, "train"), Data(5000, 500, 100, tasks.get(name, "segmentation")))
         assert name.startswith(config.method)
         assert not any((config.probe, config.balance, config.steer, config.true_proposals))
         assert f"`{name}`" in (Path(__file__).parents[2] / "docs/recipes.md").read_text()

@@ -21,6 +21,8 @@ from builders import (
 from labelmill import jobs
 from labelmill.jobs import UserError
 from labelmill.models.segmenter import Segmenter
+from labelmill.storage.location import Location
+from labelmill.storage.pools import Pool
 from PIL import Image
 
 FP32 = {"settings": {"precision": "fp32"}}
@@ -190,3 +192,9 @@ def test_batches_are_split_when_memory_runs_out(run, labels, sets, tmp_path, mon
     jobs.label(run, sets.pool, tmp_path, **FP32)
     assert (max(sizes), sizes[-1]) == (3, 1)
     assert stored(tmp_path, "mask") == stored(labels, "mask")
+
+
+def test_the_file_that_nodes_must_see_is_no_link_to_nowhere(tmp_path):
+    put(tmp_path / "b.jpg", scene(0)[0])
+    (tmp_path / "a.jpg").symlink_to(tmp_path / "nowhere")
+    assert Pool.open(Location.of(tmp_path), "segmentation").some_file().name == "b.jpg"

@@ -121,9 +121,9 @@ def test_a_sweeps_runs_share_two_actors(sets, tmp_path):
 
 def test_a_job_moves_to_actors_once_it_proves_long(sets, tmp_path):
     script = (
-        "import sys; from labelmill.jobs import actors, pack; actors.local_cpus = lambda: 2\n"
-        "for actors.RAY_SECONDS in (1000, 0):\n"
-        f"    pack({str(sets.pictures)!r}, f'set-{{actors.RAY_SECONDS}}', shard_size=3)\n"
+        "import sys; from labelmill.jobs import dispatch, pack; dispatch.local_cpus = lambda: 2\n"
+        "for dispatch.RAY_SECONDS in (1000, 0):\n"
+        f"    pack({str(sets.pictures)!r}, f'set-{{dispatch.RAY_SECONDS}}', shard_size=3)\n"
         "    open('used', 'a').write(str('ray' in sys.modules))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

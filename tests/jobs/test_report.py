@@ -114,3 +114,15 @@ def test_a_report_without_a_validation_set_or_the_pool(sets, tmp_path):
     shutil.rmtree(tmp_path / "pictures")
     for name, expected in (("run", "has not been validated"), ("labels", "Confidence is not accuracy")):
         assert expected in str(jobs.report(tmp_path / name)["findings"])
+
+
+def test_a_page_of_very_many_classes_stays_small(tmp_path):
+    put(tmp_path / "classes.txt", "\n".join(f"species{number}" for number in range(20_000)))
+    for number in range(4):
+        put(tmp_path / f"files/species{number % 2}/{number}.jpg", scene(number)[0])
+    jobs.pack(tmp_path / "files", tmp_path / "set", task="classification", classes=tmp_path / "classes.txt")
+    settings = TINY | {"probe": False}
+    jobs.train(labeled=tmp_path / "set", val=tmp_path / "set", out=tmp_path / "run", steps=2, settings=settings)
+    jobs.label(tmp_path / "run", tmp_path / "set", tmp_path / "labels")
+    assert jobs.report(tmp_path / "labels")["bytes"] < 5e6
+    assert "The first 1000 of 20000 rows" in (tmp_path / "labels/report.html").read_text()

@@ -7,13 +7,14 @@ from builders import stand_in
 from labelmill.pipeline.classification import losses
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
+from labelmill.pipeline.fitting import fitted
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.loader import Batch
 from labelmill.pipeline.methods.method import Step
 
 
 def step_with(shares, **settings):
-    config = Config(batch=2, threshold=0.95, **settings).fitted(Data(10, 32, task="classification"))
+    config = fitted(Config(batch=2, threshold=0.95, **settings), Data(10, 32, task="classification"))
     batch = Batch({}, {"image": torch.zeros(2, 32, 32, 3, dtype=torch.uint8)}, [np.random.default_rng(0)] * 2)
     teacher = stand_in(lambda images: torch.tensor(shares).log())
     return Step(config, batch, teacher, Worker(torch.device("cpu")), torch.tensor([0.5, 0.5]).log())

@@ -6,6 +6,7 @@ from labelmill.jobs.settings import read_recipe
 from labelmill.pipeline import probe
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
+from labelmill.pipeline.fitting import fitted
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.loader import Batch
 from labelmill.pipeline.methods.method import Step
@@ -18,18 +19,18 @@ from scipy.special import log_softmax
 
 def test_a_long_run_is_the_published_one():
     data = Data(114_590, 518, 3697)
-    published = Config.parse(read_recipe("unimatch-v2-coco"), "train").fitted(data)
-    default = Config(encoder="dinov2-base", batch=16, min_steps=1, inference="whole").fitted(data)
+    published = fitted(Config.parse(read_recipe("unimatch-v2-coco"), "train"), data)
+    default = fitted(Config(encoder="dinov2-base", batch=16, min_steps=1, inference="whole"), data)
     assert default == published.model_copy(update={"adapt": True})
 
 
 def test_what_suits_short_runs_fades_with_steps_and_labels():
-    short, middling = (Config(steps=steps).fitted(Data(1000, 360, 20)) for steps in (400, 5000))
+    short, middling = (fitted(Config(steps=steps), Data(1000, 360, 20)) for steps in (400, 5000))
     assert (short.ema, short.burn_in, short.crop, short.probe) == (0.95, 200, 350, True)
     assert short.balance > middling.balance > 0
     assert short.teacher_scale > middling.teacher_scale > 1
     assert short.threshold < middling.threshold < 0.95
-    assert Config(steps=400).fitted(Data(1000, 360, 5000)).balance < short.balance
+    assert fitted(Config(steps=400), Data(1000, 360, 5000)).balance < short.balance
 
 
 def test_the_probe_is_logistic_regression():
@@ -58,7 +59,7 @@ def test_coverage_tells_an_unrelated_pool():
 @pytest.mark.parametrize("steer", [False, True])
 def test_a_drifting_teacher_is_steered_back(steer):
     """Class 1 starts with half of the pixels, and the teacher then turns against it."""
-    config = Config(**PLAIN | {"steer": steer}, steps=100, burn_in=0, batch=2, threshold=0).fitted(Data(10, 28))
+    config = fitted(Config(**PLAIN | {"steer": steer}, steps=100, burn_in=0, batch=2, threshold=0), Data(10, 28))
     view = {"image": torch.zeros(2, 56, 56, 3), "mask": torch.zeros(2, 56, 56, dtype=torch.uint8)}
     ramp, memory = torch.linspace(-3, 3, 56).expand(2, 56, 56), {}
     for number in range(100):

@@ -7,6 +7,7 @@ from labelmill.models.segmenter import Segmenter
 from labelmill.models.weights import ModelCard
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
+from labelmill.pipeline.fitting import fitted
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.learner import Learner
 from labelmill.pipeline.loader import Loader
@@ -20,7 +21,7 @@ CPU = Worker(torch.device("cpu"))
 
 
 def start(sets, worker=CPU, **settings):
-    config = Config(**TINY | PLAIN | {"steps": 10, "burn_in": 0, "threshold": 0.3} | settings).fitted(Data(17, 45))
+    config = fitted(Config(**TINY | PLAIN | {"steps": 10, "burn_in": 0, "threshold": 0.3} | settings), Data(17, 45))
     torch.manual_seed(0)
     network = Segmenter(
         ModelCard("segmentation", config.encoder, CLASSES, config.crop, represents=config.method == "u2pl")
@@ -159,7 +160,7 @@ def test_a_step_never_reads_from_the_device(sets, precision, kernel, method):
 def test_workers_together_hold_the_batch_of_one(sets, workers):
     def batch(rank, count):
         config, worker = (
-            Config(**TINY | {"batch": 8, "burn_in": 2}).fitted(Data(17, 45)),
+            fitted(Config(**TINY | {"batch": 8, "burn_in": 2}), Data(17, 45)),
             Worker(CPU.device, rank, count),
         )
         loader = Loader(Dataset.open(sets.labeled), [Dataset.open(sets.pool)], config, views.weak_view, worker)

@@ -9,6 +9,7 @@ import torch
 from builders import PLAIN, stand_in
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.default_recipe import Data
+from labelmill.pipeline.fitting import fitted
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.learner import ema_decay
 from labelmill.pipeline.loader import Batch
@@ -45,7 +46,7 @@ def run_method(method, monkeypatch, weak, masks, boxes, rows, **settings):
         scales.append(dropout)
         return logits_for(torch.where(images[:, 0] > 0, 0.5, 0.8))
 
-    config = Config(method=method, batch=2, threshold=0.95, burn_in=0, **PLAIN, **settings).fitted(Data(10, 28))
+    config = fitted(Config(method=method, batch=2, threshold=0.95, burn_in=0, **PLAIN, **settings), Data(10, 28))
     teacher = stand_in(lambda images: logits_for(torch.tensor(weak)), widths=(4, 8))
     teacher.head = SimpleNamespace(width=6)
     step = Step(config, batch, teacher, Worker(torch.device("cpu")), torch.zeros(2), 0, losses, teacher)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from labelmill.pipeline.sampling import Stream, shuffled, worker_slots
+from labelmill.pipeline.sampling import Stream, shuffled, step_slots, worker_slots
 from scipy.stats import chisquare
 
 
@@ -53,3 +53,12 @@ def test_workers_share_out_whole_groups(groups, group, data):
     assert [slot for share in shares for slot in share] == list(range(groups * group))
     assert all(len(share) and len(share) % group == 0 for share in shares)
     assert max(map(len, shares)) - min(map(len, shares)) <= group
+
+
+@given(st.integers(1, 12), st.sampled_from([0, 1, 2, 1.5, 3]), st.integers(1, 6))
+def test_workers_share_out_both_streams_and_know_the_fewest_groups_that_any_holds(groups, ratio, workers):
+    counts = (2 * int(groups * (ratio or 2)), 2 * groups * bool(ratio))
+    by_worker = [step_slots(*counts, 2, rank, workers) for rank in range(workers)]
+    for count, stream in zip(counts, zip(*by_worker, strict=True), strict=True):
+        assert [slot for slots in stream for slot in slots.own] == list(range(count))
+        assert {slots.fewest_groups for slots in stream} == {min(len(slots.own) for slots in stream) // 2}

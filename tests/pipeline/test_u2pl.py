@@ -10,6 +10,7 @@ import torch
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.methods import u2pl
 from labelmill.pipeline.queues import ClassQueues
+from labelmill.pipeline.sampling import step_slots
 from labelmill.pipeline.segmentation.pseudo_labels import entropy_of
 from torch.nn import functional as F
 
@@ -51,7 +52,7 @@ def test_the_contrastive_loss_does_not_depend_on_class_ids(ids, expected):
     network = SimpleNamespace(represent=represent)
     step = SimpleNamespace(worker=Worker(CPU), log_prior=torch.zeros(3), average=network, memory={})
     step.config = SimpleNamespace(queue=10, crop=4, anchors=3, negatives=2, contrast_weight=0.1)
-    step.batch = SimpleNamespace(slots=[(range(2), 2)] * 2, rngs=rngs, labeled_rngs=rngs)
+    step.batch = SimpleNamespace(slots=step_slots(2, 2, 2, 0, 1), rngs=rngs, labeled_rngs=rngs)
     contrast = u2pl.Contrast(step, [seen, nothing])
     total = sum(contrast.total(network, features, stream, slice(0, 2)) for stream in (0, 1))
     assert (total / contrast.loss.divisor).item() == pytest.approx(expected, abs=1e-4)
