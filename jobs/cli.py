@@ -14,11 +14,11 @@ from .. import jobs
 from .console import note, print_result, print_yaml
 
 app = typer.Typer(
-    help="Pack images, train a student with an EMA teacher, and label the pool. Locations are paths or URLs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -26,13 +26,29 @@ Workers = Annotated[int | None, Option(help="Worker processes. Default: one for 
 PlainWorkers = Annotated[int | None, Option(help="Worker processes. Default: by the size of the job.", metavar="N")]
 Settings = Annotated[list[str] | None, Option("--set", help="Change a setting. Repeatable.", metavar="KEY=VALUE")]
 Recipe = Annotated[str | None, Argument(help="A built-in name, as `recipes` lists them, or a YAML file.")]
-Labeled = Annotated[str, Option(help="The labelled data set.", metavar="DATASET")]
+Labeled = Annotated[str, Option("--labeled", "--labelled", help="The labelled data set.", metavar="DATASET")]
+_POOLS = Option("--unlabeled", "--unlabelled", help="A pool. Repeatable.", metavar="DATASET")
 Steps = Annotated[int | None, Option(help="Length of a run. Default: by the pools' size.", metavar="N")]
 ValLabels = Annotated[
     str | None, Option(help="The same model's labels of a labelled set. Default: the run's own.", metavar="LABELS")
 ]
 Model = Annotated[str, Argument(help="A run, a weights file, or an official UniMatch V2 checkpoint.")]
 Labels = Annotated[str, Argument(help="The output of `label`.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"labelmill {version('labelmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Pack images, train a student with an EMA teacher, and label the pool. Locations are paths or URLs."""
 
 
 @app.command()
@@ -59,7 +75,7 @@ def pack(
     maps: Annotated[
         list[str] | None, Option("--map", help="Turn a mask value into a class.", metavar="FROM=TO")
     ] = None,
-    unlabeled: Annotated[bool, Option("--unlabeled", help="Leave any labels out.")] = False,
+    unlabeled: Annotated[bool, Option("--unlabeled", "--unlabelled", help="Leave any labels out.")] = False,
     copy: Annotated[
         bool, Option("--copy", help="Copy images out of WebDataset tars, and not only index them.")
     ] = False,
@@ -107,7 +123,7 @@ def train(
     recipe: Recipe = None,
     *,
     labeled: Labeled,
-    unlabeled: Annotated[list[str] | None, Option(help="A pool. Repeatable.", metavar="DATASET")] = None,
+    unlabeled: Annotated[list[str] | None, _POOLS] = None,
     val: Annotated[str | None, Option(help="The validation set.", metavar="DATASET")] = None,
     out: Annotated[str, Option(help="The run to start or continue.", metavar="RUN")],
     steps: Steps = None,
@@ -203,7 +219,7 @@ def scale(
     recipe: Recipe = None,
     *,
     labeled: Labeled,
-    unlabeled: Annotated[list[str], Option(help="A pool. Repeatable.", metavar="DATASET")],
+    unlabeled: Annotated[list[str], _POOLS],
     val: Annotated[str, Option(help="The validation set.", metavar="DATASET")],
     out: Annotated[str, Option(help="The sweep to start, continue or extend.", metavar="SWEEP")],
     sizes: Annotated[str, Option(help="Pool sizes in images. Labels alone are always run.", metavar="N,N,...")],

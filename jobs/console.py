@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -57,12 +58,13 @@ class Bar:
         self._display.update(self._task, completed=done, detail=detail)
         if self._first[0] == self._initial:  # the rate leaves out the time taken to start
             self._first = (done, now)
+        first, since = self._first if done > self._first[0] else (self._initial, self._began)  # all came at once
+        rate = (done - first) / max(1e-9, now - since)
         if self._claim:
-            first, since = self._first if done > self._first[0] else (self._initial, self._began)  # all came at once
-            self._claim.report(self._title, done, self._total, (done - first) / max(1e-9, now - since))
-        if not _errors.is_terminal and now - self._printed_at > PLAIN_SECONDS and done != self._initial:
-            self._printed_at = now
-            note(f"{self._title} {done}/{self._total}  {detail}".rstrip())
+            self._claim.report(self._title, done, self._total, rate)
+        if not _errors.is_terminal and now - self._printed_at > PLAIN_SECONDS and rate > 0:
+            self._printed_at, left = now, timedelta(seconds=round((self._total - done) / rate))
+            note(f"{self._title} {done}/{self._total}, {left} left  {detail}".rstrip())
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def fetch_encoder(name: str, output: Location) -> Location | None:
         path = fetch_pretrained(name)
     except OSError as error:
         raise UserError(
-            f"Cannot get the weights of {name} from huggingface.co: {str(error).splitlines()[0]} "
+            f"Cannot get the weights of {name} from huggingface.co ({type(error).__name__}). "
             "Check the connection, set HF_HOME to a cache that holds them, or name a folder."
         ) from error
     if not path or not on_cluster():

@@ -77,7 +77,9 @@ class Model:
             raise UserError(f"Cannot read {name}: {error}.") from error
         (own,) = self._predictor([self._predictor.prepare(pixels)])
         if self._kind.has_masks:
-            return Segmentation(rgb, own.mask, own.confidence / np.float32(CONFIDENCE_STEPS), self._kind.has_background)
+            return Segmentation(
+                rgb, own.mask, own.confidence / np.float32(CONFIDENCE_STEPS), self._kind.has_background(self.classes)
+            )
         if self._kind.has_boxes:
             return Detection(rgb, self._predictor.restore(own, *rgb.size).boxes, self.classes)
         return Classification(int(own.class_id), self.classes[own.class_id], float(own.confidence))

@@ -38,6 +38,8 @@ def read_recipe(recipe: Where | None) -> dict[str, Any]:
         return {}
     file = Location.of(RECIPES.get(str(recipe).lower(), recipe))
     if not file.is_file() and not str(recipe).lower().endswith((".yaml", ".yml")):
+        if "=" in str(recipe):
+            raise UserError(f"'{recipe}' is not a recipe. Give each setting its own --set.")
         raise unknown("recipe", str(recipe), RECIPES)
     if file.stat().size > MAX_RECIPE_BYTES:
         raise UserError(f"{file} is larger than {MAX_RECIPE_BYTES:,} bytes. Check that it is a recipe.")

@@ -75,7 +75,7 @@ class Reading(NamedTuple):
         scale = side / max(image.size) if side else 1 if self.kind.has_masks else max(1, LEAST_SIDE / max(image.size))
         size = [max(1, round(length * scale)) for length in image.size]
         *earlier, image = (panel.resize(size, Image.Resampling.BICUBIC, reducing_gap=2) for panel in (*earlier, image))
-        style = (self.classes, self.kind.has_background, scale)
+        style = (self.classes, self.kind.has_background(self.classes), scale)
         return side_by_side(earlier + [drawn(image, self.label(sample, p), *style) if p else image for p in parts])
 
 

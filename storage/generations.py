@@ -50,8 +50,11 @@ class Generation:
         self._kind = kind = KINDS[task]
         parts = [*kind.inputs, *[kind.target] * source.is_labeled]
         self.before = Manifest.find(root) or Manifest(task=task, parts=parts, classes=source.classes)
-        asked = {"task": task, "parts": parts} | ({"classes": source.classes} if source.classes else {})
-        require_same(root, self.before.model_dump(), asked)
+        require_same(root, self.before.model_dump(), {"task": task})
+        if self.before.parts != parts:
+            has, lacks = ("This source", root) if source.is_labeled else (root, "this source")
+            raise UserError(f"{has} has labels, and {lacks} has none. Keep them in data sets of their own.")
+        require_same(root, self.before.model_dump(), {"classes": source.classes} if source.classes else {})
         if not self.before.generation and not Packing.find(root):
             require_empty(root, "data set")
         self.packer = ShardPacker(root, kind, parts, source.rule, source.stays_in_place)

@@ -1,5 +1,6 @@
 """What each task's samples are at rest, and the words for them. `pipeline/tasks.py` has what computes with them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -11,7 +12,7 @@ class Kind(NamedTuple):
     class_score: tuple[str, str]
     formats: tuple[str, ...]  # of `export`, with the default first
     threshold: float = 0.95  # the usual confidence for a label to be kept
-    has_background: bool = False  # whether class 0 is all that is of no interest
+    first_is_background: bool = False  # whatever its name
 
     @property
     def units(self) -> str:
@@ -28,6 +29,10 @@ class Kind(NamedTuple):
     @property
     def has_volumes(self) -> bool:
         return "volume" in self.inputs
+
+    def has_background(self, classes: Sequence[str]) -> bool:
+        """Whether class 0 is all that is of no interest."""
+        return self.first_is_background or (self.has_masks and classes[0].strip("_").lower() == "background")
 
     def member(self, key: str, part: str) -> str:
         """The name in a tar of a target, or of its confidence."""

@@ -25,6 +25,7 @@ from .of_run import training_sections
 PRECISION = 0.95
 PICTURES = 6  # in a gallery
 SIDE = 360
+MANY_FAR = 0.1  # of the pool
 
 
 def labels_page(pool: LabelledPool) -> Page:
@@ -84,7 +85,7 @@ def _findings(result: Result, kind: Kind) -> list[Finding]:
         findings.append(
             f"Near-duplicates of other images: {result['duplicates']:,}. `select --dedupe` leaves them out."
         )
-    if far := result.get("far_from_labeled"):
+    if (far := result.get("far_from_labeled", 0)) > MANY_FAR * result["images"]:
         findings.append(
             f"Far from the labelled images (up to 256 of them): {far / result['images']:.0%} of the pool, where about "
             "5% is usual. `select --by odd` lists those images."
@@ -122,7 +123,8 @@ def _galleries(pool: LabelledPool) -> list[Section]:
 
     # Where most images are empty, those would fill the gallery of the surest.
     rows, ids, counts, _ = pool.class_rows
-    shown = np.bincount(rows, counts * (ids >= kind.has_background), len(pool)) / pool.column("count").clip(min=1)
+    is_thing = ids >= kind.has_background(reading.classes)
+    shown = np.bincount(rows, counts * is_thing, len(pool)) / pool.column("count").clip(min=1)
     sections = [
         gallery(
             "The surest images", "With their model-made labels.", np.lexsort((-confidence, shown < 0.02)), sureness

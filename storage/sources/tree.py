@@ -92,7 +92,8 @@ def _list(location: Location) -> Iterator[tuple[str, File]]:
 
 def _expand(location: Location) -> Iterator[tuple[str, File]]:
     if "{" not in location.url:
-        raise UserError(f"{location} does not exist or is empty. Check the path.")
+        mend = "Name the folder, without a wildcard" if "*" in location.name else "Check the path"
+        raise UserError(f"{location} does not exist or is empty. {mend}.")
     try:
         urls = list(islice(braceexpand(location.url), MAX_ARCHIVES + 1))
     except (ValueError, RecursionError) as error:

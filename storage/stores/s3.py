@@ -125,7 +125,7 @@ def _translated(error: Exception, url: str) -> Exception:
     if isinstance(error, InvalidPathError) or "empty path segment" in str(error):
         return OSError(f"{url} is or holds a key with '//' or a control character. Rename that object.")
     if code == "NoSuchBucket":
-        return OSError(f"{url}: there is no such bucket. Check its name, and AWS_ENDPOINT_URL.")
+        return OSError(f"There is no such bucket as that of {url}. Check its name, and AWS_ENDPOINT_URL.")
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(f"{url} does not exist")
     if status == 416:

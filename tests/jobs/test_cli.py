@@ -18,6 +18,11 @@ def call(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+def test_the_version_and_the_short_option_for_help():
+    assert call("--version").stdout.startswith("labelmill 0.")
+    assert "--masks" in call("pack", "-h").stdout
+
+
 def test_own_folders_to_exported_masks(tmp_path, monkeypatch):
     write_scenes(tmp_path, 5)
     monkeypatch.chdir(tmp_path)
@@ -42,6 +47,11 @@ def test_own_folders_to_exported_masks(tmp_path, monkeypatch):
         ("pack nowhere out", "nowhere does not exist"),
         ("pack pipe:cat out", "commands are never run"),
         ("pack s3://key:secret@bucket/x out", "holds a password"),
+        ("pack . s3:/bucket/x", "lacks a slash or its bucket"),
+        ("pack . s3:///x", "lacks a slash or its bucket"),
+        ("pack photos/*.jpg out", "without a wildcard"),
+        ("demo --out runtime_resources/working_dir_files/_ray_pkg_1/out", "which Ray deletes"),
+        ("train --labelled x --unlabelled y --out out --set crop=56 batch=4", "its own --set"),
         ("pack nonsense://x out", "Cannot open nonsense://x"),
         ("pack . out --task segmentaton", "Did you mean 'segmentation'"),
         ("pack . out --shard-size 0", "out of range"),

@@ -85,7 +85,7 @@ def test_changed_files_or_settings_are_refused_not_ignored(tmp_path):
     before = snapshot(tmp_path / "set")
     with pytest.raises(UserError, match="with another mask"):
         jobs.pack(tmp_path / "pictures", tmp_path / "set", **options, ignore=2)
-    with pytest.raises(UserError, match="parts was"):
+    with pytest.raises(UserError, match=r"has labels, and .* has none"):
         jobs.pack(tmp_path / "pictures", tmp_path / "set")
     put(tmp_path / "pictures/001.jpg", scene(77)[0])
     with pytest.raises(UserError, match=r"001\.jpg with another image"):
