@@ -50,7 +50,11 @@ def softmax(logits: Tensor) -> Tensor:
     return logits.softmax(-1).movedim(-1, 1)
 
 
+def full_logits(logits: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+    """Each band's rows, with its (N, rows, W, K) logits."""
+    return ((band.rows, band.of(logits[:, :, band.source])) for band in bands(logits, size))
+
+
 def probabilities(logits: Tensor, size: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
     """Each band's rows, with its (N, K, rows, W) softmax."""
-    for band in bands(logits, size):
-        yield band.rows, softmax(band.of(logits[:, :, band.source]))
+    return ((rows, softmax(own)) for rows, own in full_logits(logits, size))

@@ -14,12 +14,19 @@ from ...models.weights import ModelCard
 from ..config import Config
 from ..hardware import CPU_BATCH_PIXELS, Worker
 from ..predictor import Predictor
-from .bands import probabilities
+from .bands import full_logits, softmax
 from .pseudo_labels import entropy_of
 
 CONFIDENCE_STEPS = 10_000
 
-Piece = tuple[slice, slice, Tensor]  # rows, columns, and the (N, K, h, w) probabilities there
+
+class Piece(NamedTuple):
+    """A part of the image."""
+
+    rows: slice
+    columns: slice
+    shares: Tensor  # (N, K, h, w) the probabilities there
+    logits: Tensor | None = None  # where they are one softmax
 
 
 class Prediction(NamedTuple):
@@ -66,9 +73,9 @@ class MaskPredictor(Predictor):
         else:
             seen = resize(images.float(), (self._side, self._side)) if self._inference == "resize" else images
             pieces = _bands(self._logits(seen, embeddings), height, width)
-        for rows, columns, piece in pieces:
+        for piece in pieces:
             for output, values in zip(outputs, _summarise(piece), strict=True):
-                output[:, rows, columns] = values
+                output[:, piece.rows, piece.columns] = values
         embedding = torch.cat(embeddings).unflatten(0, (-1, len(images))).mean(0)
         return self._download(Prediction, outputs, embedding, images)
 
@@ -98,24 +105,37 @@ class MaskPredictor(Predictor):
             from_left = None
             for (left, right), views in zip(pairwise([*lefts, width]), by_window, strict=True):
                 total = torch.empty(count, *windows.shape[-2:], views[0].shape[1], device=images.device).movedim(-1, 1)
-                for rows, _, band in _bands(views, *windows.shape[-2:]):
-                    total[:, :, rows] = band
+                for band in _bands(views, *windows.shape[-2:]):
+                    total[:, :, band.rows] = band.shares
                 for carried in (from_left, from_above.get(left)):
                     if carried is not None:
                         total[..., : carried.shape[2], : carried.shape[3]] += carried
                 from_left = total[..., right - left :].clone()
                 from_above[left] = total[..., bottom - top :, : right - left].clone()
                 cell = total[..., : bottom - top, : right - left]
-                yield slice(top, bottom), slice(left, right), cell.div_(cell.sum(1, keepdim=True))
+                yield Piece(slice(top, bottom), slice(left, right), cell.div_(cell.sum(1, keepdim=True)))
 
 
 def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
     """The views' mean probabilities at full size."""
-    for (rows, band), *others in zip(*(probabilities(logits, (height, width)) for logits in views), strict=True):
-        yield rows, slice(None), torch.stack([band, *(other for _, other in others)]).mean(0) if others else band
+    for (rows, logits), *others in zip(*(full_logits(own, (height, width)) for own in views), strict=True):
+        if others:
+            shares = torch.stack([softmax(own) for own in (logits, *(other for _, other in others))])
+            yield Piece(rows, slice(None), shares.mean(0))
+        else:
+            yield Piece(rows, slice(None), softmax(logits), logits.movedim(-1, 1))
 
 
-def _summarise(piece: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(N, K, h, w) to class, confidence and entropy."""
-    top, mask = piece.max(1)
-    return mask, (top * CONFIDENCE_STEPS).clamp_(max=CONFIDENCE_STEPS - 1), entropy_of(piece)
+def _summarise(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
+    """Class, confidence and entropy. Logits spare the entropy a logarithm for each class."""
+    shares, logits = piece.shares, piece.logits
+    if shares.is_cpu and shares.stride(1) == 1:  # where NumPy's is vectorised, and torch's is not
+        mask = torch.from_numpy(shares.numpy().argmax(1))[:, None]
+    else:
+        mask = shares.max(1, keepdim=True).indices
+    top = shares.gather(1, mask)[:, 0]
+    if logits is None:
+        entropy = entropy_of(shares)
+    else:
+        entropy = (logits.gather(1, mask)[:, 0] - top.log() - shares.mul_(logits).sum(1)).relu_()
+    return mask[:, 0], (top * CONFIDENCE_STEPS).clamp_(max=CONFIDENCE_STEPS - 1), entropy
