@@ -10,7 +10,7 @@ from isal import igzip
 from labelmill.pipeline.config import Config
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.model_files import ModelFile
-from labelmill.pipeline.workers import load_predictor
+from labelmill.pipeline.networks import load_predictor
 from labelmill.storage.ahead import map_ahead
 from labelmill.storage.dataset import Dataset
 from labelmill.storage.documents import read_table

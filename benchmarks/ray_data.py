@@ -16,7 +16,7 @@ class Labeling:
     def __init__(self, model: ModelFile, out: str) -> None:
         import torch
         from labelmill.pipeline.hardware import Worker
-        from labelmill.pipeline.workers import load_predictor
+        from labelmill.pipeline.networks import load_predictor
 
         torch.set_num_threads(1)
         self.classes, self.out, self.config = model.card.classes, out, Config()

@@ -259,11 +259,13 @@ def export(
     ] = None,
     threshold: Annotated[float | None, Option(help="Leave out what is below this confidence.", metavar="T")] = None,
     precision: Annotated[float | None, Option(help="Or below each class's threshold for this.", metavar="P")] = None,
+    val: ValLabels = None,
     workers: PlainWorkers = None,
     as_json: Json = False,
 ) -> None:
     """Write labels, or a model, in a form that other tools read."""
-    _run("export", as_json, source, dest, format=form, threshold=threshold, precision=precision, workers=workers)
+    kept = {"threshold": threshold, "precision": precision, "val": val}
+    _run("export", as_json, source, dest, format=form, **kept, workers=workers)
 
 
 def _run(command: str, as_json: bool, *arguments: Any, show: Any = print_result, **options: Any) -> None:

@@ -82,9 +82,11 @@ def progress(title: str, total: int, done: int = 0, claim: "Claim | None" = None
         yield Bar(display, title, total, done, claim)
 
 
-def timing(began: float, images: int) -> Result:
+def timing(began: float, images: int | None = None) -> Result:
     seconds = time.monotonic() - began
-    return {"seconds": round(seconds, 3), "images_per_second": round(images / seconds, 2)}
+    return {"seconds": round(seconds, 3)} | (
+        {} if images is None else {"images_per_second": round(images / seconds, 2)}
+    )
 
 
 def skipped_fields(skipped: dict[str, str]) -> Result:

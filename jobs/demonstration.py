@@ -9,12 +9,12 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..storage.dataset import Dataset
 from ..storage.documents import Document, require_empty
-from ..storage.exports import mask_of
 from ..storage.images import decode_image, decode_plane
 from ..storage.location import Location, Where
 from ..storage.pictures import overlay, tint
+from ..storage.readings import mask_of
 from .cluster import connect, local_gpus
-from .console import Result, note
+from .console import Result, note, timing
 from .labeling import label
 from .packing import pack
 from .reporting import report
@@ -78,7 +78,7 @@ def demo(out: Where = "labelmill-demo") -> Result:
         **{key: run[key] for key in ("steps", "last_miou", "miou")},
         "images": labels["images"],
         **{key: summary[key] for key in ("estimated_accuracy", "confidence_percent", "kept_percent")},
-        "seconds": round(time.monotonic() - began, 3),
+        **timing(began),
         "picture": (root / "result.png").url,
         "report": page["report"],
     }

@@ -10,7 +10,7 @@ from ..storage.errors import DamagedError, listed
 from .actors import ActorPool
 from .cluster import connect, local_cpus, local_gpus, on_cluster
 from .console import progress
-from .work import CPUS_PER_NETWORK, Host, SetAside, U, Work
+from .work import CPUS_PER_NETWORK, TRIES, Host, SetAside, U, Work
 
 RAY_SECONDS = 15  # the rest of a job that would take this long in one process repays starting Ray
 Show = Callable[[int], None]  # takes the images done in the units that are under way
@@ -26,14 +26,14 @@ def run_units(work: Work[U], workers: int | None, claim: Claim | None = None, do
     with progress(work.title, done + sum(map(work.size, work.units)), done, claim) as bar:
         for unit, outcome in _outcomes(work, workers, lambda images: bar.show(done + images)):
             if isinstance(outcome, SetAside):
-                failures.append(f"{work.name(unit)} ({outcome.reason})")
+                failures.append(f"{work.name(unit)} ({outcome.reason})" if work.name else outcome.reason)
             else:
                 yield unit, outcome
             bar.show(done := done + work.size(unit))
     if failures:
         raise SetAsideError(
-            f"{len(failures)} {work.noun} were set aside, and any others are done: {listed(failures, 20)}. "
-            "Mend the cause, or restore the files, and run the command again."
+            f"{len(failures)} {work.noun} were set aside after {TRIES} tries: {listed(failures, 20)}. "
+            "Mend the cause, or restore or remake those files, and run the command again."
         )
 
 

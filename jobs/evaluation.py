@@ -37,7 +37,7 @@ def eval(model: Where, dataset: Where, *, workers: int | None = None, settings: 
     work = Work("Evaluating", make, units, len, [file.location, truth.location / Manifest.FILE], network=config)
     for _, outcome in run_units(work, workers):
         tally += outcome
-    check_bad_share(tally.skipped, len(truth), config.max_bad, "--set max_bad=SHARE")
+    check_bad_share(tally.skipped, len(truth), config.max_bad)
     result = {"model": file.location.url, "role": file.card.role, "step": file.card.step, "images": tally.images}
     result["against"] = "model-made labels" if truth.manifest.model else None
     scores = TASKS[file.card.task].scores(tally.total, file.card.classes)

@@ -17,16 +17,17 @@ from ..storage.claims import Claim, claimed
 from ..storage.compute import pc
 from ..storage.dataset import Dataset, Manifest
 from ..storage.errors import UserError, listed, unknown
-from ..storage.exports import FORMATS, Exporter, ExportUnit, Reading, file_names, plain_file_names
+from ..storage.exports import FORMATS, Exporter, ExportUnit, file_names, plain_file_names
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where, is_partial
+from ..storage.readings import Reading
 from ..storage.runs import file_digest
 from ..storage.sources.cityscapes import LABEL_IDS
 from ..storage.volume_exports import VolumeExporter, VolumeUnit, volume_units
 from .cluster import check_worker_count
 from .console import Result, timing, warn
 from .dispatch import run_units
-from .statistics import thresholds_for
+from .statistics import incompleteness, thresholds_for
 from .work import Work
 
 
@@ -37,15 +38,18 @@ def export(
     format: str | None = None,
     threshold: float | None = None,
     precision: float | None = None,
+    val: Where | None = None,
     workers: int | None = None,
 ) -> Result:
     """Write labels, or a model, in a form that other tools read. No file that exists is ever changed."""
     began, form, target = time.monotonic(), format and format.lower(), Location.of(dest)
     check_worker_count(workers)
+    if val is not None and precision is None:
+        raise UserError("--val vouches for a --precision. Give that too, or leave it out.")
     if form == "onnx":
         if threshold is not None or precision is not None:
             raise UserError("--threshold applies to labels. Compare the ONNX model's `confidence` output instead.")
-        return _export_onnx(ModelFile.open(source), target) | {"seconds": timing(began, 0)["seconds"]}
+        return _export_onnx(ModelFile.open(source), target) | timing(began)
     if form and form not in (known := [*FORMATS, "nifti", "onnx"]):
         raise unknown("format", form, known)
     if threshold is not None and precision is not None:
@@ -55,11 +59,11 @@ def export(
     manifest, form = dataset.manifest, form or dataset.manifest.kind.formats[0]
     if threshold is None and form == "overlay" and manifest.kind.has_boxes and manifest.model:
         threshold = manifest.kind.threshold  # or the faint boxes would hide the image
-    least = threshold_bin(threshold or 0) if precision is None else thresholds_for(dataset.location, precision)
+    least = threshold_bin(threshold or 0) if precision is None else thresholds_for(dataset.location, precision, val)
     _check(dataset, form, bool(least))
-    job = LabelsRecord.find(dataset.location)
-    if job and not Finished.read(dataset.location, job).is_complete:
-        warn(f"{dataset.location} is incomplete: it holds {len(dataset)} of its pool's {job.pool_images} images.")
+    if job := LabelsRecord.find(dataset.location):
+        for caveat in incompleteness(Finished.read(dataset.location, job)):
+            warn(caveat)
     parts = [
         manifest.kind.target,
         *["confidence"] * ("confidence" in manifest.parts and (bool(least) or form == "csv")),

@@ -131,7 +131,7 @@ class Inputs:
                 raise UserError(f"--val {val.location} holds a model's labels. Give a data set with true ones.")
 
     def held_out(self, dataset: Dataset) -> np.ndarray:
-        """The rows that a run must not train on, because it validates on the same images."""
+        """The rows that are in the validation set too. A run does not train on them, unless they are all."""
         if self.val is None:
             return np.empty(0, int)
         rows, overlap = dataset.rows_also_in(self.val), f"of {dataset.location} are also in --val {self.val.location}"
@@ -139,8 +139,7 @@ class Inputs:
             _require_other_volumes(self.val, dataset, rows)
         if len(rows) == len(dataset):  # which is no accident
             warn(f"All {len(rows)} images {overlap}, so the scores are on training images, and not held-out ones.")
-            return rows[:0]
-        if len(rows):
+        elif len(rows):
             warn(f"{len(rows)} images {overlap}, such as {dataset.name_of(int(rows[0]))}. They are not trained on.")
         return rows
 

@@ -14,6 +14,7 @@ from ..storage.generations import Packing
 from ..storage.labels import Finished, LabelsRecord
 from ..storage.location import Location, Where
 from ..storage.pools import Pool, Todo
+from ..storage.runs import RunRecord, RunState
 from ..storage.tasks import KINDS
 from .cluster import check_worker_count
 from .console import Result, skipped_fields, timing, warn
@@ -43,9 +44,11 @@ def label(
         raise UserError(f"--limit {limit} leaves nothing to label. Give 1 or more.")
     config = Config.parse(read_settings(settings), "label")
     file, output = ModelFile.open(model), Location.of(labels)
+    _warn_if_unfinished(file.location.parent)
     source, kind = Location.of(pool), KINDS[file.card.task]
     if kind.has_volumes and not (dry_run or Manifest.find(source) or Packing.find(source)):
         source = _cut_into_slices(source, output, file.card.task)
+    source.require_lasting()  # labels point to their images
     images = Pool.open(source, file.card.task)
     for message in images.notes:
         warn(message)
@@ -77,7 +80,7 @@ def label(
     )
     if dry_run:
         work.units = list(images.todo(_finished(output, job), limit, relocate=False))
-        return estimate(work, images, workers) | {"seconds": timing(began, 0)["seconds"]}
+        return estimate(work, images, workers) | timing(began)
 
     with claimed(output) as claim:
         finished = _finished(output, job)
@@ -91,7 +94,7 @@ def label(
         try:
             for _, outcome in run_units(work, workers, claim, total - todo):
                 skipped |= outcome
-                check_bad_share(skipped, total, config.max_bad, "--set max_bad=SHARE")
+                check_bad_share(skipped, total, config.max_bad)
         except SetAsideError:
             _publish(output, job, total, config.max_bad)
             raise
@@ -100,9 +103,15 @@ def label(
     return result | {"shards": len(finished.notes), "resumed_from": total - todo} | timing(began, todo)
 
 
+def _warn_if_unfinished(folder: Location) -> None:
+    run, state = RunRecord.find(folder), RunState.find(folder)
+    if run and state and state.step < (steps := run.config["steps"]):
+        warn(f"{folder} has done {state.step:,} of its {steps:,} steps. Its later weights will need another output.")
+
+
 def _publish(output: Location, job: LabelsRecord, total: int, max_bad: float) -> Finished:
     finished = Finished.read(output, job)
-    check_bad_share(finished.skipped, max(total, finished.images), max_bad, "--set max_bad=SHARE")
+    check_bad_share(finished.skipped, max(total, finished.images), max_bad)
     if finished.images:
         finished.commit()
     return finished

@@ -38,7 +38,8 @@ def train_run(
     for pool in pools if config.method == "self-training" else ():
         _require_stored_labels(pool, inputs, config)
     pools_used = [] if config.method == "supervised" else pools
-    left_out = [inputs.held_out(dataset) for dataset in (truth, *pools_used)]
+    overlaps = [(inputs.held_out(dataset), len(dataset)) for dataset in (truth, *pools_used)]
+    left_out = [rows if len(rows) < count else rows[:0] for rows, count in overlaps]
     record = RunRecord(
         task=truth.manifest.task,
         classes=truth.manifest.classes,
@@ -47,6 +48,7 @@ def train_run(
         labeled=Pin.of(truth),
         unlabeled=[Pin.of(pool) for pool in pools],
         val=None if held_out is None else Pin.of(held_out),
+        is_held_out=all(len(rows) < count for rows, count in overlaps),
         teacher=teacher and teacher.digest,
         init=inputs.init and inputs.init.digest,
     )
@@ -60,6 +62,7 @@ def train_run(
         watcher = Watcher(config, claim, stack, on_step)
         if state.step < config.steps or not (run / LAST).is_file():
             plan = Plan(config, inputs.card(config), run, truth, pools_used, held_out, left_out, teacher, inputs.init)
+            plan.is_held_out = record.is_held_out
             record.save(run)
             if not state.checkpoints and not inputs.init:
                 plan.pretrained = inputs.pretrained or fetch_encoder(config.encoder, run)

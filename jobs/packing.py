@@ -57,6 +57,8 @@ def pack(
     )
     root, found = Location.of(dataset), open_source(Location.of(source), request, task)
     found.stays_in_place &= not copy
+    if found.stays_in_place:
+        Location.of(source).require_lasting()
     for message in found.notes:
         warn(message)
 
@@ -114,7 +116,7 @@ def _warn_of_overlap(dataset: Dataset, other: Dataset) -> None:
     if (small.is_labeled or large.is_labeled) and len(rows := large.rows_also_in(small)):
         warn(
             f"{len(rows)} images of {large.location} also appear in {small.location}, such as "
-            f"{large.name_of(int(rows[0]))}. If one is a run's validation set, the run does not train on them."
+            f"{large.name_of(int(rows[0]))}. If one is a run's validation set, they are left out of its training."
         )
 
 

@@ -8,8 +8,8 @@ from PIL import Image
 from ..pipeline.config import Config
 from ..pipeline.hardware import Worker
 from ..pipeline.model_files import ModelFile
+from ..pipeline.networks import load_predictor
 from ..pipeline.segmentation.predict import CONFIDENCE_STEPS
-from ..pipeline.workers import load_predictor
 from ..storage.errors import BadImageError, UserError
 from ..storage.images import decode_image, to_rgb
 from ..storage.location import Location, Where

@@ -26,7 +26,7 @@ def report(source: Where, *, out: Where | None = None, val: Where | None = None)
     page = _page(root, val)
     file.write(data := page.html().encode())
     findings = [{"finding": finding.text} for finding in page.findings]
-    return {"report": file.url, "bytes": len(data), "findings": findings, "seconds": timing(began, 0)["seconds"]}
+    return {"report": file.url, "bytes": len(data), "findings": findings, **timing(began)}
 
 
 def _page(root: Location, val: Where | None) -> Page:

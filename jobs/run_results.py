@@ -26,6 +26,7 @@ def describe_run(root: Location, run: RunRecord, state: RunState) -> Result:
         f"last_{key}": {score.role: score.score for score in state.latest},
         "best": best and {"role": best.role, "step": best.step},
         **(best.scores if best else {key: None}),
+        "validated_on": None if run.is_held_out else "training images",
         "training_seconds": round(state.seconds, 3),
         "device_seconds": round(state.device_seconds, 3),
         "start_seconds": round(state.start_seconds, 3),

@@ -45,7 +45,7 @@ def select(
         raise UserError(f"--min-confidence {min_confidence:g} is not from 0 up to 1. Write it as in 0.9.")
     if missing := [name for name in names if name not in job.classes]:
         raise unknown("class", missing[0], job.classes)
-    for caveat in incompleteness(pool):
+    for caveat in incompleteness(pool.finished):
         warn(caveat)
 
     rows, ids, pixels, sure = pool.class_rows

@@ -8,6 +8,7 @@ from ..pipeline.similarity import SHIFT_SAMPLE, is_shifted
 from ..pipeline.statistics import COLUMNS, summarise, threshold_bin
 from ..pipeline.trust import LEAST_IMAGES, Judged, held_out, reliability, validation_results
 from ..storage.errors import UserError, listed
+from ..storage.labels import Finished
 from ..storage.location import Location, Where
 from ..storage.runs import Rounds, RunRecord
 from ..storage.statistics import BINS
@@ -51,23 +52,23 @@ def judged_for(pool: LabelledPool) -> Judged | str:
     """The validation set's predictions, made as the pool's were. Or else why there are none."""
     mend = "Label a labelled set with the same model and settings, and give that output as --val."
     if not pool.reference or "truth" not in pool.reference.tables:
-        return f"Confidence is not accuracy, and these weights came without results on a validation set. {mend}"
+        return (
+            f"Confidence is not accuracy, and these weights came without results on a held-out validation set. {mend}"
+        )
     if pool.reference.views != pool.finished.job.views:
         return f"The run validated with other inference, flip or scales, so its accuracy does not carry over. {mend}"
     return validation_results(pool.reference.tables, pool.kind.has_volumes, len(pool.finished.job.classes))
 
 
-def incompleteness(pool: LabelledPool) -> list[str]:
-    done, job = pool.finished, pool.finished.job
-    return (
-        [] if done.is_complete else [f"Only {done.images} of the pool's {job.pool_images} images are labelled so far."]
-    )
+def incompleteness(done: Finished) -> list[str]:
+    text = f"{done.root} is incomplete: it holds {done.images} of its pool's {done.job.pool_images} images so far."
+    return [] if done.is_complete else [text]
 
 
 def describe_pool(
     pool: LabelledPool, threshold: float | None, precision: float | None, similar: bool, duplicates: bool = True
 ) -> Result:
-    finished, job, caveats = pool.finished, pool.finished.job, incompleteness(pool)
+    finished, job, caveats = pool.finished, pool.finished.job, incompleteness(pool.finished)
     threshold = pool.kind.threshold if threshold is None else threshold
     tables = (table for (table,) in finished.tables(("classes", COLUMNS)))
     result: Result = {"task": job.task, "images": finished.images, "skipped": len(finished.skipped)}
@@ -98,6 +99,11 @@ def describe_pool(
                 f"{result['leaked']} pool images nearly repeat validation images. If the model was trained on this "
                 "pool, its validation scores are too high. `labelmill select` leaves them out."
             )
+        if copies := pool.labeled_leaks:
+            caveats.append(
+                f"{len(copies)} validation images nearly repeat labelled images, so the scores and the estimate are "
+                f"too high: {listed(copies)}. Take them out of one of the two sets."
+            )
     return result | {"caveats": caveats}
 
 
@@ -118,15 +124,15 @@ def describe_held_out(judged: Judged, classes: list[str], threshold: float, prec
     return overall | held_out(pixels, right, first) | {"classes": rows, "reliability": reliability(pixels, right)}
 
 
-def thresholds_for(labels: Location, precision: float) -> tuple[int, ...]:
+def thresholds_for(labels: Location, precision: float, val: Where | None) -> tuple[int, ...]:
     """Each class's threshold in percent. One that the validation set cannot vouch for keeps nothing."""
-    pool = open_pool(labels)
+    pool = open_pool(labels, val)
     if isinstance(judged := judged_for(pool), str):
         raise UserError(f"--precision cannot be met. {judged}")
-    if (val := pool.known("embeddings")) is not None and is_shifted(val, pool.sample(SHIFT_SAMPLE)):
+    if (known := pool.known("embeddings")) is not None and is_shifted(known, pool.sample(SHIFT_SAMPLE)):
         raise UserError(
             f"--precision cannot be met: {labels} looks unlike the validation set, so that cannot vouch for any "
-            "threshold. Give --threshold, or validate on a labelled random sample of this pool."
+            "threshold. Give --threshold, or as --val the labels of a labelled random sample of this pool."
         )
     rows = describe_held_out(judged, pool.finished.job.classes, 0, precision)["classes"]
     if dropped := [row["class"] for row in rows if row["own_threshold"] is None]:
@@ -138,7 +144,9 @@ def _of_model(model: ModelFile, threshold: float | None, precision: float | None
     if needs_pool:
         raise UserError(f"--val and --similar apply to labels, and {model.location} is a model. Leave them out.")
     if not (reference := model.reference) or "truth" not in reference.tables:
-        raise UserError(f"{model.location} is not the best model of a run with --val. Give such a run, or labels.")
+        raise UserError(
+            f"{model.location} is not the best model of a run with a held-out --val. Give such a run, or labels."
+        )
     kind = KINDS[model.card.task]
     threshold = kind.threshold if threshold is None else threshold
     judged = validation_results(reference.tables, kind.has_volumes, len(model.card.classes))

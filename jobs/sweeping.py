@@ -19,7 +19,7 @@ from ..storage.runs import PRETRAINED
 from ..storage.selections import write_selection
 from ..storage.sweeps import SweepRecord
 from .cluster import check_worker_count
-from .console import Result, warn
+from .console import Result, timing, warn
 from .dispatch import run_units
 from .forecasting import describe_sweep, finished_runs
 from .inputs import Inputs
@@ -83,7 +83,7 @@ def scale(
     result = describe_sweep(root, record)
     if result["forecast"] is None:
         warn(f"No forecast. {result['finding']}")
-    return result | {"resumed_from": len(done), "seconds": round(time.monotonic() - began, 3)}
+    return result | {"resumed_from": len(done), **timing(began)}
 
 
 def _read_sizes(sizes: str | Sequence[int], total: int) -> list[int]:

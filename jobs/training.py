@@ -12,7 +12,7 @@ from ..storage.errors import UserError
 from ..storage.location import Location, Where
 from ..storage.runs import BASELINE
 from .cluster import check_worker_count
-from .console import Result, note, warn
+from .console import Result, note, timing, warn
 from .inputs import Inputs
 from .launching import labels_alone, train_run
 from .run_results import describe_gain
@@ -64,7 +64,7 @@ def train(
             result |= describe_gain(result, train_run(*labels_alone(inputs, config), run / BASELINE, workers))
     if "gain" in result and result["gain"]["best"] <= 0:
         warn("The pool did not help in this run: labels alone scored as well or better.")
-    return result | {"seconds": round(time.monotonic() - began, 3)}
+    return result | timing(began)
 
 
 def _open_teacher(where: Where) -> ModelFile:

@@ -30,7 +30,7 @@ class Work(Generic[U]):
     size: Callable[[U], int]  # in images
     files: Sequence[Location]  # that every node must see
     load: Callable[[U], Any] = lambda unit: unit  # what the worker is called with, made only when its turn comes
-    name: Callable[[U], str] = lambda unit: "one"  # for a message
+    name: Callable[[U], str] | None = None  # for a message, where the reason for a failure may not say
     noun: str = "shards"
     # The settings of a worker that runs a network. It takes two units at once, and reports through `on_progress`.
     network: "Config | None" = None

@@ -126,6 +126,15 @@ class LabelledPool:
         val = self.known("embeddings", signatures_in)
         return None if val is None else similarity.leaks(self.vectors(signatures_in), val, self._near)
 
+    @property
+    def labeled_leaks(self) -> list[str]:
+        """The validation images that one of the embedded labelled images nearly repeats, in other bytes."""
+        val, labeled = (self.known(table, signatures_in) for table in ("embeddings", "labeled_embeddings"))
+        if not self.reference or val is None or labeled is None:
+            return []
+        rows = np.unique(similarity.leaks([labeled], val, self._near))
+        return self.reference.tables["embeddings"]["name"].take(rows[rows >= 0]).to_pylist()
+
     @cached_property
     def distance(self) -> np.ndarray | None:
         labeled = self.known("labeled_embeddings")

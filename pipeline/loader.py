@@ -24,7 +24,7 @@ CACHED_BYTES = 512 << 20  # a labelled set up to this size is read only once
 SAMPLES_AHEAD = 64
 STAND_IN_TRIES = 100
 
-Reference = tuple[int, int, int]  # a sample's stream, data set and row
+SampleId = tuple[int, int, int]  # a sample's stream, data set and row
 WeakView = Callable[[Sample, int, np.random.Generator, float, bool], dict[str, np.ndarray]]
 
 
@@ -37,12 +37,12 @@ class Batch:
     rngs: list[np.random.Generator] = field(default_factory=list)  # the method's, one for each unlabelled slot
     labeled_rngs: list[np.random.Generator] = field(default_factory=list)
     slots: list[Slots] = field(default_factory=list)  # of each stream
-    samples: list[Reference] = field(default_factory=list)
+    samples: list[SampleId] = field(default_factory=list)
     bad: dict[str, str] = field(default_factory=dict)  # corrupt samples that were replaced, with reasons
 
 
 class Drawn(NamedTuple):
-    sample: Reference
+    sample: SampleId
     view: dict[str, np.ndarray]
     bad: dict[str, str]
 
@@ -113,7 +113,7 @@ class Loader:
             self._feeds.append(Feed(pools, left_out[1:], Purpose.UNLABELED, config, view))
         self._threads = worker.cpus if all(feed.is_local for feed in self._feeds) else REMOTE_THREADS
 
-    def name_of(self, sample: Reference) -> str:
+    def name_of(self, sample: SampleId) -> str:
         stream, source, row = sample
         return self._feeds[stream].datasets[source].name_of(row)
 

@@ -18,11 +18,11 @@ from .loader import Loader
 from .methods import METHODS
 from .metrics import MetricLog
 from .monitor import Monitor
+from .networks import load_network, placed
 from .plan import Event, Plan
 from .tasks import TASKS
 from .transfer import start_from
 from .validation import Validator
-from .workers import load_network, placed
 
 LEAST_PRIOR = 1e-5  # stands in for the share of a class without labels
 
@@ -120,7 +120,7 @@ class Training:
         rows = self._monitor.read()
         for dataset in (self._plan.labeled, *self._plan.pools):
             bad = {name: why for name, why in self._monitor.bad.items() if name.endswith(f" in {dataset.location}")}
-            check_bad_share(bad, len(dataset), self._config.max_bad, "--set max_bad=SHARE")
+            check_bad_share(bad, len(dataset), self._config.max_bad)
         for row in rows if self._log else ():
             self._log.add_train(row)  # type: ignore
         return any(self._worker.gather(self._tell(Event("step", rows))))

@@ -8,7 +8,7 @@ from ..storage.errors import UserError, listed
 from ..storage.location import Location, Where
 from ..storage.references import Reference
 from ..storage.runs import BEST, LAST, RunRecord, file_digest
-from ..storage.sources.lists import numbered_classes
+from ..storage.targets import numbered_classes
 
 
 @dataclass(frozen=True)

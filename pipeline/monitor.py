@@ -11,7 +11,7 @@ from torch import Tensor
 from ..storage.errors import UserError, listed
 from .fitting import Fitted
 from .hardware import Worker
-from .loader import Batch, Reference
+from .loader import Batch, SampleId
 from .optimizers import lr_factor
 
 MAX_NON_FINITE = 5  # steps in a row
@@ -21,7 +21,7 @@ ZERO_KEPT_STEPS = 100
 class _Entry(NamedTuple):
     step: int  # counted from 1: the steps done
     metrics: list[str]
-    samples: list[Reference]
+    samples: list[SampleId]
     bad: dict[str, str]
     seconds: float
     waited: float
@@ -36,7 +36,7 @@ class Monitor:
         worker: Worker,
         columns: list[str],
         warn: Callable[[str], None],
-        name_of: Callable[[Reference], str],
+        name_of: Callable[[SampleId], str],
         pools: int,
         on_classes: Callable[[int, np.ndarray], None],
     ) -> None:

@@ -14,8 +14,8 @@ from ..models.weights import ModelCard
 from ..storage.errors import UserError
 from ..storage.tasks import KINDS
 from .model_files import ModelFile
+from .networks import load_network
 from .segmentation.predict import most_whole_pixels
-from .workers import load_network
 
 OPSET = 20
 MOST_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB

@@ -26,6 +26,7 @@ class Plan:
     teacher: ModelFile | None = None  # a frozen one, in place of the EMA
     init: ModelFile | None = None  # the weights to start from
     pretrained: Location | None = None  # the encoder's first weights, where the workers can read them
+    is_held_out: bool = True  # whether `val` can vouch for the accuracy of anything
 
 
 class Event(NamedTuple):

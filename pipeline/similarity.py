@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import faiss
 import numpy as np
 
 DUPLICATE = 0.06  # of the squared distance between two typical images
@@ -42,6 +41,8 @@ def is_shifted(val: np.ndarray, pool: np.ndarray) -> bool:
 @contextmanager
 def _one_faiss_thread() -> Iterator[None]:
     """Its threads and NumPy's would wait on each other, for twice as long as the work takes."""
+    import faiss
+
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     try:
@@ -126,6 +127,8 @@ def _nearest(pieces: Iterable[np.ndarray], known: np.ndarray) -> list[np.ndarray
 
 def _index(sample: np.ndarray, count: int) -> Any:
     """An empty index for `count` images. For many it holds a byte for each dimension, in cells of a few images."""
+    import faiss
+
     if count <= EXACT_UP_TO:
         return faiss.IndexFlatL2(sample.shape[1])
     bits = max(1, min((count // CELL_IMAGES).bit_length() // 2, (len(sample) // 40).bit_length() - 1))  # of each half

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..storage.exports import mask_of
 from ..storage.index import Row, read_samples
 from ..storage.location import Location
+from ..storage.readings import mask_of
 
 
 def agreement(first: np.ndarray, second: np.ndarray) -> float:

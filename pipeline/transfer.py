@@ -5,7 +5,7 @@ from torch import nn
 from ..models.weights import ModelCard
 from ..storage.errors import UserError
 from .model_files import ModelFile, has_classes
-from .workers import load_tensors
+from .networks import load_tensors
 
 LEAST_FILLED = 0.8  # of the encoder's parameters; a classifier's has a few last layers of its own
 

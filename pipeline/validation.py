@@ -34,14 +34,15 @@ class Validator:
         val = self.plan.val
         assert val is not None
         tally = self._visit(model, val, np.arange(len(val)))
-        check_bad_share(tally.skipped, len(val), self._config.max_bad, "--set max_bad=SHARE")
+        check_bad_share(tally.skipped, len(val), self._config.max_bad)
         return tally
 
     def reference(self, model: nn.Module, validated: Tally | None) -> Reference:
         labeled = self.plan.labeled
-        rows = np.linspace(0, len(labeled) - 1, min(EMBEDDED, len(labeled))).astype(int)
+        rows = np.setdiff1d(np.arange(len(labeled)), self.plan.left_out[0])
+        rows = rows[np.linspace(0, len(rows) - 1, min(EMBEDDED, len(rows))).astype(int)]
         tables = {"labeled_embeddings": statistics_table("embeddings", self._visit(model, labeled, rows).statistics)}
-        if validated:
+        if validated and self.plan.is_held_out:
             tables |= {kind: statistics_table(kind, validated.statistics) for kind in ("images", "truth", "embeddings")}
         return Reference(self._config.views(self.plan.card), tables)
 

@@ -19,7 +19,7 @@ class DamagedError(UserError):
     """Stored bytes that are missing, or differ from what their index or marker recorded."""
 
 
-def check_bad_share(bad: Mapping[str, str], total: int, max_bad: float, option: str) -> None:
+def check_bad_share(bad: Mapping[str, str], total: int, max_bad: float, option: str = "--set max_bad=SHARE") -> None:
     """Fail when more than `max_bad` of `total` images (rounded up), or all of them, are bad."""
     if len(bad) > math.ceil(max_bad * total) or 0 < total == len(bad):
         examples = listed(f"{name} ({reason})" for name, reason in bad.items())

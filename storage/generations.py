@@ -18,9 +18,8 @@ from .location import Location
 from .packing import ShardPacker, ShardPlan
 from .shards import checksum, default_shard_size, shard_file
 from .sources.archives import File
-from .sources.lists import numbered_classes
 from .sources.source import Entry, Source
-from .targets import IGNORE, IGNORED
+from .targets import IGNORE, IGNORED, numbered_classes
 from .tasks import KINDS
 from .volumes import slice_name
 
@@ -51,10 +50,12 @@ class Generation:
         parts = [*kind.inputs, *[kind.target] * source.is_labeled]
         self.before = Manifest.find(root) or Manifest(task=task, parts=parts, classes=source.classes)
         require_same(root, self.before.model_dump(), {"task": task})
-        if self.before.parts != parts:
+        if (kind.target in self.before.parts) != source.is_labeled:
             has, lacks = ("This source", root) if source.is_labeled else (root, "this source")
             raise UserError(f"{has} has labels, and {lacks} has none. Keep them in data sets of their own.")
-        require_same(root, self.before.model_dump(), {"classes": source.classes} if source.classes else {})
+        require_same(
+            root, self.before.model_dump(), {"parts": parts} | ({"classes": source.classes} if source.classes else {})
+        )
         if not self.before.generation and not Packing.find(root):
             require_empty(root, "data set")
         self.packer = ShardPacker(root, kind, parts, source.rule, source.stays_in_place)
@@ -98,7 +99,7 @@ class Generation:
     def gather(self) -> tuple[Manifest, dict[str, str]]:
         """The next manifest, and the images of this source that it lacks."""
         manifest, added = self.before.model_copy(deep=True), Manifest(task="", parts=[])
-        skipped, binary_masks = {}, 0
+        skipped, binary_masks, turned, doubtful = {}, 0, 0, []
         all_notes = map_ahead(
             lambda shard: read_notes(self.root / index_file(shard.number)), self.shards, self.root.threads
         )
@@ -107,6 +108,13 @@ class Generation:
             added.add_shard(shard.number, notes)
             skipped |= notes["skipped"]
             binary_masks += notes["binary_masks"]
+            turned, doubtful = turned + notes["turned"], doubtful + notes["doubtful"]
+        if turned and doubtful:
+            raise UserError(
+                f"{turned} labels were drawn on their images' stored pixels, before the EXIF rotation, so those of "
+                f"{listed(doubtful)} probably were too, which their sizes cannot show. Remove the orientation tag from "
+                "those images, as `exiftool -Orientation= FILE` does; or save them upright, if their labels are."
+            )
         manifest.skipped = {name: why for name, why in manifest.skipped.items() if name not in self._retried} | skipped
         if self.source.is_labeled and self._kind.has_masks and added.images:
             manifest.classes = self._classes(added, binary_masks)

@@ -41,6 +41,11 @@ class Header(NamedTuple):
     height: int
     orientation: int  # EXIF, 1 to 8
 
+    @property
+    def turns_unseen(self) -> bool:
+        """Whether the image is turned in a way that leaves its width and height as they are."""
+        return self.orientation > 1 and (self.orientation <= 4 or self.width == self.height)
+
 
 @contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:

@@ -33,15 +33,11 @@ class Location:
         text = os.fspath(where).removeprefix("file://")
         if not text or text.startswith("pipe:"):
             raise UserError(f"'{text}' is not a location. Give a path or a URL; commands are never run.")
-        if re.match(
-            r"(?i)(s3a?|gs|gcs|az|abfss?|https?):(?!//[^/])", text
-        ):  # as `pathlib.Path` or an unset $BUCKET leaves it
-            raise UserError(
-                f"'{text}' lacks a slash or its bucket. Write it as in s3://bucket/prefix, and not as a Path."
-            )
+        if re.match(r"(?i)(s3a?|gs|gcs|az|abfss?|https?):(?!//[^/])", text):  # as a Path or an unset $BUCKET leaves it
+            raise UserError("A URL lacks a slash or its bucket. Write it as in s3://bucket/prefix, and not as a Path.")
         if "://" not in text:
             return Location(os.path.abspath(os.path.expanduser(text)))
-        if ":" in text.split("/")[2].rpartition("@")[0]:
+        if re.match(r"[^/]*//[^/:]*:(?!\d+(/|$)).*@", text):  # a password may hold slashes, and a port is none
             raise UserError("A URL holds a password, which outputs would record. Use the store's own credentials.")
         if "?" in text:
             raise UserError(
@@ -135,7 +131,7 @@ class Location:
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """A local file to fill. It takes this location's place only if the block ends without an error."""
-        self._require_lasting()
+        self.require_lasting()
         folder = Path(self.parent.url if self.is_local else tempfile.gettempdir())
         partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
@@ -155,7 +151,7 @@ class Location:
 
     def create(self, data: bytes) -> bool:
         """Write a small file unless it exists. Returns whether it was written."""
-        self._require_lasting()
+        self.require_lasting()
         store, path = resolve(self.url)
         return store.create(path, data)
 
@@ -176,11 +172,11 @@ class Location:
             with suppress(OSError):
                 os.rmdir(self.url)
 
-    def _require_lasting(self) -> None:
+    def require_lasting(self) -> None:
         """A relative path in a job that was submitted with --working-dir."""
         if "/runtime_resources/working_dir_files/" in self.url:
             raise UserError(
-                f"{self} lies in Ray's copy of --working-dir, which Ray deletes. Write to an object store, or to an "
+                f"{self} lies in Ray's copy of --working-dir, which Ray deletes. Use an object store, or an "
                 "absolute path on a shared file system."
             )
 

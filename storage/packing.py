@@ -35,7 +35,7 @@ class ShardPacker:
     def __call__(self, plan: ShardPlan) -> None:
         """Write the tar, and then its piece of the index, which marks it as finished."""
         rows, skipped, counts, binary_masks = [], {}, Counter[int](), 0
-        first = plan.entries[0].image
+        turned, doubtful, first = 0, [], plan.entries[0].image
         threads = Location(first.url).threads if first.has_byte_range else 0
         with write_shard(self.root, shard_file(plan.number)) as shard:
             loaded = map_ahead(self.load, plan.entries, threads)
@@ -53,6 +53,8 @@ class ShardPacker:
                         spans[part] = self._place(shard, self.kind.member(key, part), target.data, file)
                         counts.update(target.counts)
                         binary_masks += target.counts.keys() - {0} == {IGNORED}
+                        turned += target.was_turned
+                        doubtful += [name] * header.turns_unseen
                     rows.append(Row(key, name, header.width, header.height, stamp, spans))
         files = sorted({span.file for row in rows for span in row.spans.values()})
         notes = summary(rows) | {
@@ -62,6 +64,8 @@ class ShardPacker:
             "skipped": skipped,
             "counts": sorted(counts.items()),
             "binary_masks": binary_masks,
+            "turned": turned,
+            "doubtful": doubtful,
         }
         write_table(self.root / index_file(plan.number), index_table(rows, self.parts), notes)
 

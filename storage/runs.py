@@ -43,6 +43,7 @@ class RunRecord(Document):
     labeled: Pin
     unlabeled: list[Pin]
     val: Pin | None
+    is_held_out: bool = True  # unless the validation set holds all of a data set that is trained on
     teacher: str | None = None  # the digest of a frozen teacher's weights
     init: str | None = None  # and of those that the run started from
 

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     data: bytes
     counts: Mapping[int, int]  # its pixels or boxes, or the image itself, by class id
     is_as_stored: bool = False  # whether `data` is the user's own file
+    was_turned: bool = False  # whether it was drawn on the image's stored pixels, before their rotation
 
 
 class Box(msgspec.Struct, omit_defaults=True, gc=False):
@@ -26,6 +27,11 @@ class Box(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 _BOXES = msgspec.json.Decoder(list[Box])
+
+
+def numbered_classes(count: int) -> list[str]:
+    """The names of classes that the user did not name."""
+    return [f"class_{number}" for number in range(count)]
 
 
 def decode_boxes(data: bytes) -> list[Box]:

@@ -7,9 +7,10 @@ import pyarrow as pa
 
 from .dataset import Dataset
 from .errors import UserError
-from .exports import Thresholds, file_names, mask_of, store
+from .exports import file_names, store
 from .index import Row, read_samples
 from .location import Location
+from .readings import Thresholds, mask_of
 from .volumes import encode_nifti, place_of, volume_of, volume_stem
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from ...pipeline.labelled_pool import LabelledPool
 from ...storage.dataset import Dataset
 from ...storage.errors import UserError, listed
-from ...storage.exports import Reading
 from ...storage.index import Row, read_samples
 from ...storage.location import Location
 from ...storage.pictures import tint
+from ...storage.readings import Reading
 from ...storage.runs import RunRecord, RunState
 from ...storage.statistics import first_kept
 from ...storage.tasks import Kind
@@ -31,8 +31,9 @@ MANY_FAR = 0.1  # of the pool
 def labels_page(pool: LabelledPool) -> Page:
     job, judged = pool.finished.job, found if not isinstance(found := judged_for(pool), str) else None
     result = describe_pool(pool, None, PRECISION if judged else None, True, not pool.kind.has_volumes)
-    if result.get("unlike_validation"):  # a figure that does not hold is not shown to people
+    if result.get("unlike_validation"):  # figures that do not hold are not shown to people
         result["estimated_accuracy"] = None
+        result["classes"] = [row | {"own_threshold": None, "own_coverage": None} for row in result["classes"]]
     kind = pool.kind
     page = Page("Report on model-made labels", pool.finished.root.url, _figures(result, kind), _findings(result, kind))
     histograms = np.array(result["class_histograms"])

@@ -40,7 +40,7 @@ def run_page(root: Location, record: RunRecord) -> Page:
     }
     colours = [tint(number) for number in range(len(record.classes))]
     page.sections.append(Section("Classes", table=Table(columns, run["classes"], colours)))
-    if run["best"] and (reference := ModelFile.open(root).reference):
+    if run["best"] and (reference := ModelFile.open(root).reference) and "truth" in reference.tables:
         judged = validation_results(reference.tables, kind.has_volumes, len(record.classes))
         page.sections += confidence_sections(kind, record.classes, judged, None)
     settings = [{"key": key, "value": "auto" if value is None else value} for key, value in record.config.items()]
@@ -75,6 +75,8 @@ def run_findings(run: Result) -> list[Finding]:
         findings.append(Finding(f"{best}, score {run[key]:.1f} {title}. The lowest {own_title}: {weakest}."))
     else:
         findings.append(Finding("The run has not been validated, so nothing here says how accurate it is.", True))
+    if run["validated_on"]:
+        findings.append(Finding("The run validated on its own training images, so its scores are too high.", True))
     if run["method"] != "supervised":
         unknown = Finding("How much the pool added is not known. `train --baseline` measures it.")
         findings += _gain(run) or [unknown]

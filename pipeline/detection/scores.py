@@ -1,20 +1,23 @@
-"""Matching boxes to the truth, and COCO's average precision. It is pycocotools' result, in 18 bytes a box."""
+"""Matching boxes to the truth, image by image, and COCO's average precision from that, by pycocotools."""
 
+import io
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
+from pycocotools.cocoeval import COCOeval
 
 from ...storage.index import Sample
 from ...storage.targets import Box, decode_boxes
 from ..records import RIGHT, UNJUDGED, WRONG
 
-IOUS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+IOUS = np.linspace(0.5, 0.95, 10)
 
 
 class Scored(NamedTuple):
-    """One image."""
+    """One image, in 18 bytes a box. pycocotools' own matching would hold a kilobyte for each."""
 
     key: str
     true_classes: np.ndarray
@@ -57,11 +60,9 @@ def scores(images: list[Scored], classes: Sequence[str]) -> dict[str, Any]:
     """Percentages, over the classes that have a true box."""
     _, *columns = zip(*sorted(images, key=lambda image: image.key), strict=True)  # ties between scores go by order
     true_ids, ids, sure, judged = map(np.concatenate, columns)
-    counts, order = np.bincount(true_ids, minlength=len(classes)), np.lexsort((-sure, ids))
-    precision = np.zeros((len(IOUS), len(classes)))
-    for number, own in enumerate(np.split(order, np.searchsorted(ids[order], np.arange(1, len(classes))))):
-        if counts[number]:
-            precision[:, number] = [_average_precision(column, counts[number]) for column in judged[own].T]
+    counts, order = np.bincount(true_ids, minlength=len(classes)), np.argsort(ids, kind="stable")
+    by_class = np.split(order, np.searchsorted(ids[order], np.arange(1, len(classes))))
+    precision = _precision([(sure[own], judged[own].T, count) for own, count in zip(by_class, counts, strict=True)])
     named = {"ap": precision.mean(0), "ap50": precision[0], "ap75": precision[5]}
     rows = [
         {"class": name} | {key: float(named[key][n]) for key in ("ap", "ap50")} | {"boxes": int(counts[n])}
@@ -70,9 +71,15 @@ def scores(images: list[Scored], classes: Sequence[str]) -> dict[str, Any]:
     return {key: float(own.sum() / max(1, np.count_nonzero(counts))) for key, own in named.items()} | {"classes": rows}
 
 
-def _average_precision(judged: np.ndarray, true_boxes: int) -> float:
-    """Of one class's verdicts, best first: the mean, over the recalls, of the best precision from there on."""
-    places = np.flatnonzero(judged[judged != UNJUDGED] == RIGHT) + 1
-    hits = np.arange(1, len(places) + 1)
-    best = np.maximum.accumulate(np.append(hits / places, 0)[::-1])[::-1]
-    return 100 * float(best[np.searchsorted(hits / true_boxes, RECALLS)].mean())
+def _precision(classes: list[tuple[np.ndarray, np.ndarray, int]]) -> np.ndarray:
+    """(IOUS, K) from each class's scores, verdicts and number of true boxes, which go in as one image's."""
+    evaluation: Any = COCOeval(iouType="bbox")
+    own = evaluation._paramsEval = evaluation.params
+    own.imgIds, own.catIds, own.areaRng, own.maxDets = [0], list(range(len(classes))), own.areaRng[:1], [1 << 62]
+    evaluation.evalImgs = [
+        {"dtScores": sure, "dtMatches": judged == RIGHT, "dtIgnore": judged == UNJUDGED, "gtIgnore": np.zeros(count)}
+        for sure, judged, count in classes
+    ]
+    with redirect_stdout(io.StringIO()):
+        evaluation.accumulate()
+    return 100 * evaluation.eval["precision"][..., 0, 0].mean(1).clip(min=0)  # it is negative without a true box

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ..images import decode_plane
 from ..masks import IGNORE, REFUSE
+from ..targets import numbered_classes
 from .folders import Folders, SiblingFolders, plain_folders
-from .lists import ClassList, numbered_classes, read_text
+from .lists import ClassList, read_text
 from .source import Annotation, Layout, MaskFile, Request
 from .tree import Tree
 

@@ -35,9 +35,11 @@ class Boxes(NamedTuple):
             left, top, right, bottom = corners
             if not (0 <= left < right <= size[0] and 0 <= top < bottom <= size[1]):
                 (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
+            if not self.size and (left == size[0] or top == size[1]) and corners[:2] != corners[2:]:
+                raise UserError(f"{name} has a box outside {image_name}. Export the labels at the size of the image.")
             if left < right and top < bottom:
                 kept.append(Box(rule.id_of(label, str(self.file)), (left, top, right, bottom), ignore=is_ignored))
-        return Target(encode_boxes(kept), box_counts(kept))
+        return Target(encode_boxes(kept), box_counts(kept), was_turned=is_unturned)
 
 
 def empty_boxes(annotations: list[Boxes]) -> list[str]:

@@ -12,6 +12,7 @@ import msgspec
 from ..errors import UserError, listed
 from ..images import MAX_BYTES
 from ..masks import MAX_CLASSES
+from ..tasks import KINDS
 from .archives import File
 from .boxes import Boxes
 from .coco_masks import Instances, Panoptic
@@ -24,6 +25,7 @@ _ANNOTATIONS = re.compile(
     r"(?:.*/)?(?:(?:instances|panoptic)_(?!coco_categories)([^/]+)|_?annotations(?:\.coco)?)\.json"
 )
 _BOX = msgspec.json.Decoder(tuple[float, float, float, float], strict=False)
+_LEAST_SCORE = KINDS["detection"].threshold  # a model's fainter guesses are no labels
 _NO_OUTLINE = (b"", b"[]", b"null")
 
 
@@ -45,6 +47,7 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: int | bool = 0
     segmentation: msgspec.Raw = msgspec.Raw()  # left as text: parsed, COCO's outlines take gigabytes
     bbox: msgspec.Raw = msgspec.Raw()
+    score: float | None = None
     file_name: str = ""
     segments_info: list[_Segment] | None = None
 
@@ -125,9 +128,12 @@ class Coco(Layout):
         document = _parse(file)
         class_ids = self._name_classes(document, file)
         by_image: dict[str, list[_Annotation]] = {str(image.id): [] for image in document.images}
-        for annotation in document.annotations:
+        sure = [own for own in document.annotations if not 0 < (own.score or 0) < _LEAST_SCORE]
+        if faint := len(document.annotations) - len(sure):
+            self.notes = [*self.notes, f"{faint} annotations in {file} score under {_LEAST_SCORE} and are left out."]
+        for annotation in sure:
             by_image.get(str(annotation.image_id), []).append(annotation)
-        if orphans := len(document.annotations) - sum(map(len, by_image.values())):
+        if orphans := len(sure) - sum(map(len, by_image.values())):
             self.notes = [
                 *self.notes,
                 f"{orphans} annotations in {file} belong to none of its images and are left out.",

@@ -36,7 +36,8 @@ class Instances(NamedTuple):
                 np.copyto(canvas, value, where=rle.decode(shape).view(bool))
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise UserError(f"{name} for {image_name} has a malformed segmentation ({error}). Mend it.") from error
-        return counted(rule.ids(np.asarray(align(Image.fromarray(canvas), name, header, image_name)), name))
+        mask = align(Image.fromarray(canvas), name, header, image_name)
+        return counted(rule.ids(np.asarray(mask), name))._replace(was_turned=mask.size != self.size)
 
     def _encoded(self, outline: Any) -> Any:
         width, height = self.size

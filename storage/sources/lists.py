@@ -48,11 +48,6 @@ class ClassList(NamedTuple):
     colours: dict[int, int]  # 0xRRGGBB: class id
 
 
-def numbered_classes(count: int) -> list[str]:
-    """The names of classes that the user did not name."""
-    return [f"class_{number}" for number in range(count)]
-
-
 def named_classes(names: set[str]) -> ClassList:
     """The classes that labels name, in order of name. One class may be spelt in several letter cases."""
     spellings = {name.casefold(): name for name in sorted(names, reverse=True)}

@@ -64,7 +64,7 @@ def test_accuracy_is_not_claimed_without_a_matching_validation(run, labels, sets
         (tmp_path / "flipped", {"val": labels}, "no true labels"),
         (tmp_path / "alone", {"precision": 0.9}, "cannot be met"),
         (labels, {"precision": 95}, "as in 0.98"),
-        (alone, {}, "run with --val"),
+        (alone, {}, "run with a held-out --val"),
         (sets.pool, {}, "holds no labels"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -231,6 +231,9 @@ def test_duplicates_leaks_and_strangers_among_real_images(voc, real_data, tmp_pa
     assert "unlike the validation set" in jobs.stats(tmp_path / "cell-labels")["caveats"][0]
     with pytest.raises(UserError, match="looks unlike the validation set"):
         jobs.export(tmp_path / "cell-labels", tmp_path / "masks", precision=0.9)
+    with pytest.raises(UserError, match="has no true labels"):
+        jobs.export(tmp_path / "cell-labels", tmp_path / "masks", precision=0.9, val=tmp_path / "labels")
+    assert "repeat labelled images" not in str(result["caveats"])
     assert not any("labelled right" in row["finding"] for row in jobs.report(tmp_path / "cell-labels")["findings"])
 
 

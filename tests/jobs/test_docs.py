@@ -4,17 +4,25 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import ModuleType
 
+import pyarrow.parquet as pq
 import pytest
 import task_sources
 from builders import TINY, put, scene, write_scenes
+from labelmill import jobs
 from labelmill.jobs.cli import app
+from labelmill.pipeline import methods
 from labelmill.pipeline.config import Config
 from typer.testing import CliRunner
 
 ROOT = Path(__file__).parents[2]
-GENERAL = ["README.md", *(f"docs/{page}.md" for page in ("training", "methods", "recipes", "analysis", "labelling"))]
+GENERAL = [
+    "README.md",
+    *(f"docs/{page}.md" for page in ("quickstart", "training", "methods", "recipes", "analysis", "labelling")),
+]
 SOURCES = {
     "detection": ("cells/train", "cells/val"),
     "change": ("levir/train", "levir/val", "new-pairs"),
@@ -90,6 +98,17 @@ def test_the_ways_to_pack_ones_own_images_run(own_folders):
     for number, line in enumerate(lines):
         run(re.sub(" (set|pool)\\b", f" {number}", line.replace("root", "splits") if "--split" in line else line))
     assert len(list(own_folders.glob("*/manifest.json"))) == len(lines) == 6
+
+
+def test_the_example_of_a_new_method_trains(sets, tmp_path, monkeypatch):
+    file, line = blocks("docs/architecture.md", "python")
+    module = ModuleType("labelmill.pipeline.methods.three_views")
+    module.__package__ = "labelmill.pipeline.methods"
+    exec(file, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(methods.METHODS, *eval(f"{{{line}}}", vars(methods)).popitem())
+    jobs.train(**sets.inputs, out=tmp_path / "run", steps=2, settings=TINY | {"method": "three-views", "threshold": 0})
+    assert pq.read_table(tmp_path / "run/metrics/train")["loss_strong_3"][-1].as_py() > 0
 
 
 def test_the_table_of_settings_is_current():

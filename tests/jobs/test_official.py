@@ -9,7 +9,7 @@ import torch
 from builders import TINY, stored_planes
 from labelmill import jobs
 from labelmill.pipeline.model_files import ModelFile
-from labelmill.pipeline.workers import load_network
+from labelmill.pipeline.networks import load_network
 from safetensors.torch import load_file
 from torch.nn import functional as F
 

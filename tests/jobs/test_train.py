@@ -223,3 +223,21 @@ def test_validation_images_are_never_trained_on(sets, tmp_path, capsys, monkeypa
     assert result["unlabeled_images"] == {"seen": 3, "of": 6, "held_out": 3}
     jobs.train(**sets.inputs | {"unlabeled": sets.val}, out=tmp_path / "same", steps=1, settings=TINY)
     assert "All 7 images of" in capsys.readouterr().err
+
+
+def test_a_run_that_validates_on_its_labels_vouches_for_no_accuracy(sets, tmp_path):
+    result = jobs.train(labeled=sets.val, val=sets.val, out=tmp_path / "run", steps=2, settings=TINY)
+    assert result["validated_on"] == "training images"
+    jobs.label(tmp_path / "run", sets.pool, tmp_path / "labels")
+    assert "without results on a held-out" in jobs.stats(tmp_path / "labels")["caveats"][0]
+    assert "its own training images" in str(jobs.report(tmp_path / "run")["findings"])
+
+
+def test_a_reencoded_validation_image_among_the_labels_is_named(sets, tmp_path):
+    options = write_scenes(tmp_path, 6, first=200)  # the first is also the validation set's
+    for file in (tmp_path / "pictures").iterdir():
+        file.write_bytes(file.read_bytes() + b"\0")
+    jobs.pack(tmp_path / "pictures", tmp_path / "set", **options)
+    jobs.train(labeled=tmp_path / "set", val=sets.val, out=tmp_path / "run", steps=2, settings=TINY)
+    jobs.label(tmp_path / "run", sets.pool, tmp_path / "labels")
+    assert "nearly repeat labelled images" in str(jobs.stats(tmp_path / "labels", similar=True)["caveats"])

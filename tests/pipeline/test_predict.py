@@ -10,8 +10,8 @@ from labelmill.pipeline.config import Config
 from labelmill.pipeline.hardware import Worker
 from labelmill.pipeline.inference import predict_all
 from labelmill.pipeline.model_files import ModelFile
+from labelmill.pipeline.networks import load_network, load_predictor
 from labelmill.pipeline.segmentation import bands, predict
-from labelmill.pipeline.workers import load_network, load_predictor
 from labelmill.storage.dataset import Dataset
 from torch.nn import functional as F
 

@@ -67,10 +67,11 @@ def test_xml_as_people_have_it(tmp_path):
         (voc_xml([("a", (1, 2, "3,5", 4))]), "not Pascal VOC XML"),
         (voc_xml([("a", (1, 2, "nan", 4))]), "not finite"),
         (voc_xml([("a", (1, 2, 3, 4))], (100, 100)), "is 100x100"),
+        (voc_xml([("a", (100, 2, 130, 40))], (0, 0)), "a box outside"),
         ("<!DOCTYPE a [<!ENTITY x 'y'>]>" + voc_xml([]), "DOCTYPE"),
         (voc_xml([("a", (1, 2, 3, 4))])[:-5], "not Pascal VOC XML"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_xml_is_named(text, message, tmp_path):
     put(tmp_path / "in/a.xml", text), put(tmp_path / "in/a.jpg", scene(0)[0])
@@ -260,3 +261,25 @@ def test_each_split_of_volumes_keeps_its_own_masks(tmp_path):
         put_nifti(tmp_path / f"in/labels{split}/a.nii", np.full((4, 4, 1), value, np.uint8))
     jobs.pack(tmp_path / "in", tmp_path / "set", task="medical", split="train")
     assert [mask.max() for mask in stored_planes(tmp_path / "set").values()] == [1]
+
+
+def test_an_upside_down_image_is_refused_where_other_labels_ignore_exif(tmp_path):
+    for orientation in (3, 6):
+        (exif := Image.Exif())[0x0112] = orientation
+        put(tmp_path / f"in/{orientation}.png", encoded(np.zeros((45, 60), np.uint8), exif=exif))
+        put(tmp_path / f"in/{orientation}.xml", voc_xml([("a", (10, 5, 40, 15))]))
+        put(tmp_path / f"masks/{orientation}.png", np.eye(45, 60, dtype=np.uint8))
+    for name, options in {"boxes": {"task": "detection"}, "pixels": {"masks": tmp_path / "masks"}}.items():
+        with pytest.raises(UserError, match=r"1 labels were drawn on .* those of 3\.png probably"):
+            jobs.pack(tmp_path / "in", tmp_path / name, **options)
+    put(tmp_path / "in/3.png", np.zeros((45, 60), np.uint8))
+    assert jobs.pack(tmp_path / "in", tmp_path / "boxes", task="detection")["images"] == 2
+
+
+def test_a_models_faint_boxes_are_not_packed_as_labels(tmp_path):
+    put(tmp_path / "in/a.jpg", scene(0)[0])
+    own = {"image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9]}
+    document = {"images": [{"id": 1, "file_name": "a.jpg", "width": 60, "height": 45}]}
+    document |= {"categories": [{"id": 1, "name": "x"}], "annotations": [own | {"score": s} for s in (0, 0.1, 0.9)]}
+    jobs.pack(tmp_path / "in", tmp_path / "set", masks=put(tmp_path / "a.json", json.dumps(document)), task="detection")
+    assert len(boxes(tmp_path / "set")["a.jpg"]) == 2
