@@ -1,5 +1,6 @@
 """The `labelmill` command. Each command parses its arguments and calls the function of the same name."""
 
+import atexit
 import gc
 import json
 import signal
@@ -288,4 +289,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job lets go of its output
     sys.stdout.reconfigure(errors="replace")  # type: ignore
     gc.set_threshold(50_000)  # the default spends a tenth of `pack` looking for cycles among tuples
+    atexit.register(gc.freeze)  # or the interpreter takes a second to collect torch's modules as it ends
     app(prog_name="labelmill")
