@@ -30,7 +30,7 @@ def measure(*command: object, stop_when: Callable[[], bool] = lambda: False) -> 
     process = psutil.Popen(list(map(str, command)), stdout=output)
     ended = os.pidfd_open(process.pid)
     while True:
-        if select.select([ended], [], [], 0.5)[0]:
+        if select.select([ended], [], [], 0.1 if time.monotonic() - began < 1 else 0.5)[0]:
             break
         with suppress(psutil.Error):
             for member in [process, *process.children(recursive=True)]:

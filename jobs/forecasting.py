@@ -49,6 +49,7 @@ def describe_sweep(root: Location, record: SweepRecord) -> Result:
         rows.append({"size": size, "seeds": len(own), key: float(np.mean(own))} | _named("gain", gain))
         rows[-1]["device_hours"] = float(hours[size])
     result |= {"sizes": rows, "seed_noise": noise if freedom else None}
+    result["validated_on"] = next((run["validated_on"] for run in runs.values() if run.get("validated_on")), None)
     result["device_hours"] = sum(run["device_seconds"] for run in runs.values()) / 3600
     if freedom and len(scores) > scaling.LEAST_SIZES:
         predicted, measured = scaling.interval(scaling.predicted_largest(scores)), rows[-1][key]

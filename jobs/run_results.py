@@ -55,6 +55,7 @@ def describe_rounds(root: Location, record: Rounds) -> Result:
         best = max(range(len(runs)), key=lambda number: (runs[number][key] or 0, number))
         rows = [{"round": n, key: run[key], "seconds": run["training_seconds"]} for n, run in enumerate(runs)]
         result |= {"rounds": rows, "steps": runs[best]["steps"], "best_round": best, key: runs[best][key]}
+        result["validated_on"] = runs[best]["validated_on"]
     if len(runs) > 1 and result[key] is not None:
         result |= describe_gain(runs[-1], runs[0])  # the best of several rounds would gain by luck alone
     return result

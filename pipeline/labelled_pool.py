@@ -130,7 +130,7 @@ class LabelledPool:
     def labeled_leaks(self) -> list[str]:
         """The validation images that one of the embedded labelled images nearly repeats, in other bytes."""
         val, labeled = (self.known(table, signatures_in) for table in ("embeddings", "labeled_embeddings"))
-        if not self.reference or val is None or labeled is None:
+        if not self.reference or val is None or labeled is None or self.kind.has_volumes:  # blank slices are all alike
             return []
         rows = np.unique(similarity.leaks([labeled], val, self._near))
         return self.reference.tables["embeddings"]["name"].take(rows[rows >= 0]).to_pylist()

@@ -112,8 +112,9 @@ class Generation:
         if turned and doubtful:
             raise UserError(
                 f"{turned} labels were drawn on their images' stored pixels, before the EXIF rotation, so those of "
-                f"{listed(doubtful)} probably were too, which their sizes cannot show. Remove the orientation tag from "
-                "those images, as `exiftool -Orientation= FILE` does; or save them upright, if their labels are."
+                f"{listed(doubtful, 1000)} probably were too, which their sizes cannot show. Remove the orientation "
+                "tag from those images, as `exiftool -Orientation= FILE` does. If their labels are upright, "
+                "save the images so."
             )
         manifest.skipped = {name: why for name, why in manifest.skipped.items() if name not in self._retried} | skipped
         if self.source.is_labeled and self._kind.has_masks and added.images:

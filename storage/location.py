@@ -37,7 +37,7 @@ class Location:
             raise UserError("A URL lacks a slash or its bucket. Write it as in s3://bucket/prefix, and not as a Path.")
         if "://" not in text:
             return Location(os.path.abspath(os.path.expanduser(text)))
-        if re.match(r"[^/]*//[^/:]*:(?!\d+(/|$)).*@", text):  # a password may hold slashes, and a port is none
+        if re.match(r"(?i)(s3a?|gs)://[^/]*:|[^/]*//[^/:[]*:(?!\d+(/|$)).*@", text):  # which may hold slashes
             raise UserError("A URL holds a password, which outputs would record. Use the store's own credentials.")
         if "?" in text:
             raise UserError(

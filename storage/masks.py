@@ -53,8 +53,8 @@ class MaskRule:
             )
         ids = self._colour_ids(values, name) if by_colour else self.ids(values, name)
         as_stored = mask is stored and stored.format == "PNG" and stored.mode in "LP" and np.array_equal(ids, values)
-        was_turned = mask.size != stored.size and orientation(stored) == 1
-        return counted(ids, data if as_stored else None)._replace(was_turned=was_turned)
+        target, has_tag = counted(ids, data if as_stored else None), orientation(stored) > 1
+        return target._replace(was_turned=mask.size != stored.size and not has_tag, is_oriented=has_tag)
 
     def ids(self, values: np.ndarray, name: str) -> np.ndarray:
         present = values_in(values)

@@ -54,7 +54,7 @@ class ShardPacker:
                         counts.update(target.counts)
                         binary_masks += target.counts.keys() - {0} == {IGNORED}
                         turned += target.was_turned
-                        doubtful += [name] * header.turns_unseen
+                        doubtful += [name] * (header.turns_unseen and not target.is_oriented)
                     rows.append(Row(key, name, header.width, header.height, stamp, spans))
         files = sorted({span.file for row in rows for span in row.spans.values()})
         notes = summary(rows) | {

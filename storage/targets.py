@@ -17,6 +17,7 @@ class Target(NamedTuple):
     counts: Mapping[int, int]  # its pixels or boxes, or the image itself, by class id
     is_as_stored: bool = False  # whether `data` is the user's own file
     was_turned: bool = False  # whether it was drawn on the image's stored pixels, before their rotation
+    is_oriented: bool = False  # whether it fits the upright image however it was drawn: by a tag, or being empty
 
 
 class Box(msgspec.Struct, omit_defaults=True, gc=False):

@@ -118,12 +118,12 @@ class MaskPredictor(Predictor):
 
 def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
     """The views' mean probabilities at full size."""
-    for (rows, logits), *others in zip(*(full_logits(own, (height, width)) for own in views), strict=True):
-        if others:
-            shares = torch.stack([softmax(own) for own in (logits, *(other for _, other in others))])
-            yield Piece(rows, slice(None), shares.mean(0))
-        else:
-            yield Piece(rows, slice(None), softmax(logits), logits.movedim(-1, 1))
+    first, *others = (full_logits(own, (height, width)) for own in views)
+    for rows, logits in first:
+        shares = softmax(logits)
+        for other in others:
+            shares += softmax(next(other)[1])
+        yield Piece(rows, slice(None), *([shares.div_(len(views))] if others else [shares, logits.movedim(-1, 1)]))
 
 
 def _summarise(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:

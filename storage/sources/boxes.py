@@ -35,17 +35,21 @@ class Boxes(NamedTuple):
             left, top, right, bottom = corners
             if not (0 <= left < right <= size[0] and 0 <= top < bottom <= size[1]):
                 (left, right), (top, bottom) = (sorted(min(max(x, 0), size[n]) for x in corners[n::2]) for n in (0, 1))
-            if not self.size and (left == size[0] or top == size[1]) and corners[:2] != corners[2:]:
+            if not self.size and (left == size[0] or top == size[1]) and _has_area(corners):
                 raise UserError(f"{name} has a box outside {image_name}. Export the labels at the size of the image.")
             if left < right and top < bottom:
                 kept.append(Box(rule.id_of(label, str(self.file)), (left, top, right, bottom), ignore=is_ignored))
-        return Target(encode_boxes(kept), box_counts(kept), was_turned=is_unturned)
+        return Target(encode_boxes(kept), box_counts(kept), was_turned=is_unturned, is_oriented=not kept)
 
 
 def empty_boxes(annotations: list[Boxes]) -> list[str]:
     """A note, if there is reason for one."""
-    count = sum(box[0] == box[2] or box[1] == box[3] for own in annotations for _, box, _ in own.boxes)
+    count = sum(not _has_area(box) for own in annotations for _, box, _ in own.boxes)
     return [f"{count} boxes have no area and are left out."] if count else []
+
+
+def _has_area(corners: Corners) -> bool:
+    return corners[0] != corners[2] and corners[1] != corners[3]
 
 
 def _upright(corners: Corners, header: Header) -> Corners:

@@ -37,7 +37,9 @@ class Instances(NamedTuple):
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise UserError(f"{name} for {image_name} has a malformed segmentation ({error}). Mend it.") from error
         mask = align(Image.fromarray(canvas), name, header, image_name)
-        return counted(rule.ids(np.asarray(mask), name))._replace(was_turned=mask.size != self.size)
+        return counted(rule.ids(np.asarray(mask), name))._replace(
+            was_turned=mask.size != self.size, is_oriented=not self.shapes
+        )
 
     def _encoded(self, outline: Any) -> Any:
         width, height = self.size

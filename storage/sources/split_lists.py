@@ -3,7 +3,7 @@
 from ..errors import UserError
 from .lists import ListLine, parse_split, read_text
 from .source import Annotation, Entry, Layout, MaskFile, Request
-from .tree import Finder, Tree
+from .tree import Finder, Tree, stem_of
 
 
 def listed_entries(tree: Tree, layout: Layout, request: Request) -> list[Entry]:
@@ -36,8 +36,12 @@ def listed_entries(tree: Tree, layout: Layout, request: Request) -> list[Entry]:
 
     entries: dict[str, Entry] = {}
     for line in parse_split(read_text(request.split_list), request.split_list):
-        finder = known if known.matches(line.image) else anywhere
-        name = finder.one(line.image, line.origin, tree.location)
+        finder, path = known, line.image
+        if not known.matches(path):
+            # A list of the masks' names has their suffix, and not the images'.
+            is_renamed = not anywhere.matches(path) and known.matches(stem_of(path))
+            finder, path = (known, stem_of(path)) if is_renamed else (anywhere, path)
+        name = finder.one(path, line.origin, tree.location)
         own = layout.annotation(name) if finder is known and not request.unlabeled else None
         entry = Entry(name, finder.files[name], None if request.unlabeled else annotation(line, name, own))
         if entries.setdefault(name, entry) != entry:

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +22,7 @@ from typer.testing import CliRunner
 ROOT = Path(__file__).parents[2]
 GENERAL = [
     "README.md",
-    *(f"docs/{page}.md" for page in ("quickstart", "training", "methods", "recipes", "analysis", "labelling")),
+    *(f"docs/{page}.md" for page in ("training", "methods", "recipes", "analysis", "labelling")),
 ]
 SOURCES = {
     "detection": ("cells/train", "cells/val"),
@@ -37,10 +38,13 @@ def blocks(page, language):
 
 def commands(*pages):
     lines = (line for page in pages for block in blocks(page, "sh") for line in block.splitlines())
-    return [line for line in lines if line.startswith("labelmill")]
+    return [line for line in lines if line.startswith(("labelmill", "ls "))]
 
 
 def run(line):
+    if line.startswith("ls "):
+        subprocess.run(line, shell=True, check=True)
+        return
     smaller = {"dinov2-base": "tiny-untrained", "resnet50": "unet --set crop=32", "1000,4000,16000": "1,2,3 --seeds 1"}
     for large, small in (smaller | {"--steps 4000 --set crop=518": ""}).items():
         line = line.replace(large, small)
@@ -66,7 +70,7 @@ def own_folders(tmp_path, monkeypatch):
 
 def test_every_page_with_commands_is_run_by_a_test():
     pages = {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md") if commands(page)}
-    assert pages == {*GENERAL, *(f"docs/tasks/{task}.md" for task in SOURCES)} - {"README.md"}
+    assert pages == {*GENERAL, "docs/quickstart.md", *(f"docs/tasks/{task}.md" for task in SOURCES)} - {"README.md"}
 
 
 def test_the_manual_and_the_python_examples_run(own_folders):
@@ -76,6 +80,12 @@ def test_the_manual_and_the_python_examples_run(own_folders):
         exec("\n".join(blocks(page, "python")), {})
     assert len(list((own_folders / "masks").iterdir())) == 3
     assert (own_folders / "overlay.jpg").exists()
+
+
+def test_the_quick_start_runs_and_adds_the_corrected_drafts(own_folders):
+    for line in commands("docs/quickstart.md"):
+        run(line)
+    assert [jobs.inspect(name)["images"] for name in ("data/labeled", "labels-2")] == [6, 3]
 
 
 @pytest.mark.parametrize("task", SOURCES)

@@ -188,3 +188,12 @@ def test_masks_without_an_image_are_named(tmp_path, capsys):
     (tmp_path / "pictures/001.jpg").unlink()
     assert jobs.pack(tmp_path / "pictures", tmp_path / "set", **options)["images"] == 2
     assert "1 masks belong to no image and are left out: 001.png" in capsys.readouterr().err
+
+
+def test_a_list_of_the_masks_names_finds_their_images_unless_two_fit(tmp_path):
+    source = lay_out(tmp_path, {"i/a.jpg": IMAGE, "i/b.jpg": IMAGE, "m/a.png": IDS})
+    options = {"masks": source / "m", "list": put(tmp_path / "l.txt", "a.png")}
+    assert jobs.pack(source / "i", tmp_path / "set", **options)["images"] == 1
+    put(source / "i/a.bmp", IMAGE)
+    with pytest.raises(UserError, match=r"'a' could be a\.(bmp|jpg) or"):
+        jobs.pack(source / "i", tmp_path / "other", **options)

@@ -272,6 +272,9 @@ def test_an_upside_down_image_is_refused_where_other_labels_ignore_exif(tmp_path
     for name, options in {"boxes": {"task": "detection"}, "pixels": {"masks": tmp_path / "masks"}}.items():
         with pytest.raises(UserError, match=r"1 labels were drawn on .* those of 3\.png probably"):
             jobs.pack(tmp_path / "in", tmp_path / name, **options)
+    (exif := Image.Exif())[0x0112] = 3
+    put(tmp_path / "masks/3.png", encoded(np.eye(45, 60, dtype=np.uint8), exif=exif))
+    assert jobs.pack(tmp_path / "in", tmp_path / "pixels", masks=tmp_path / "masks")["images"] == 2
     put(tmp_path / "in/3.png", np.zeros((45, 60), np.uint8))
     assert jobs.pack(tmp_path / "in", tmp_path / "boxes", task="detection")["images"] == 2
 
