@@ -42,10 +42,10 @@ bench-scale: install
 
 bench-commands: install weights
 	$(BIN)/python benchmarks/steps.py
-	$(BIN)/python benchmarks/commands.py --real --side 480 --images 32
-	$(BIN)/python benchmarks/commands.py --images 640 6400
-	$(BIN)/python benchmarks/commands.py --images 640 --s3
-	$(BIN)/python benchmarks/commands.py --images 32 --cli
+	$(BIN)/python benchmarks/commands.py --real --side 240 --images 64 --steps 12 --skip scale
+	$(BIN)/python benchmarks/commands.py --images 6400 --s3 --skip scale
+	$(BIN)/python benchmarks/commands.py --images 6400 64000 --side 36 --cli --skip scale
+	$(BIN)/python benchmarks/commands.py --images 640 --s3 --cli --methods
 
 demo: install
 	$(BIN)/labelmill demo
