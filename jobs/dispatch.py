@@ -26,7 +26,7 @@ def run_units(work: Work[U], workers: int | None, claim: Claim | None = None, do
     with progress(work.title, done + sum(map(work.size, work.units)), done, claim) as bar:
         for unit, outcome in _outcomes(work, workers, lambda images: bar.show(done + images)):
             if isinstance(outcome, SetAside):
-                failures.append(f"{work.name(unit)} ({outcome.reason})" if work.name else outcome.reason)
+                failures.append(f"{work.name(unit)}: {outcome.reason}" if work.name else outcome.reason)
             else:
                 yield unit, outcome
             bar.show(done := done + work.size(unit))
