@@ -37,7 +37,8 @@ class Location:
             raise UserError("A URL lacks a slash or its bucket. Write it as in s3://bucket/prefix, and not as a Path.")
         if "://" not in text:
             return Location(os.path.abspath(os.path.expanduser(text)))
-        if re.match(r"(?i)(s3a?|gs)://[^/]*:|[^/]*//[^/:[]*:(?!\d+(/|$)).*@", text):  # which may hold slashes
+        # A bucket's name has no colon. After another host one may begin a port, and a password may hold slashes.
+        if re.match(r"(?i)(s3a?|gs)://[^/]*:|[^/]*//[^/:[]*:(?!\d+(/|$)).*@", text):
             raise UserError("A URL holds a password, which outputs would record. Use the store's own credentials.")
         if "?" in text:
             raise UserError(

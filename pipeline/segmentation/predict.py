@@ -123,7 +123,10 @@ def _bands(views: Sequence[Tensor], height: int, width: int) -> Iterator[Piece]:
         shares = softmax(logits)
         for other in others:
             shares += softmax(next(other)[1])
-        yield Piece(rows, slice(None), *([shares.div_(len(views))] if others else [shares, logits.movedim(-1, 1)]))
+        if others:
+            yield Piece(rows, slice(None), shares.div_(len(views)))
+        else:
+            yield Piece(rows, slice(None), shares, logits.movedim(-1, 1))
 
 
 def _summarise(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:

@@ -52,6 +52,7 @@ def test_own_folders_to_exported_masks(tmp_path, monkeypatch):
         ("pack photos/*.jpg out", "without a wildcard"),
         ("demo --out runtime_resources/working_dir_files/_ray_pkg_1/out", "which Ray deletes"),
         ("train --labelled x --unlabelled y --out out --set crop=56 batch=4", "its own --set"),
+        ("pack s3://key:sec/ret@bucket/x out", "holds a password"),
         ("pack s3://key:7/secret@bucket/x out", "holds a password"),
         ("export . out --val x", "vouches for a --precision"),
         ("pack nonsense://x out", "Cannot open nonsense://x"),
