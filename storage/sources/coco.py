@@ -6,12 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import msgspec
 
 from ..errors import UserError, listed
 from ..images import MAX_BYTES
-from ..masks import MAX_CLASSES
+from ..masks import IGNORE, MAX_CLASSES
 from ..tasks import KINDS
 from .archives import File
 from .boxes import Boxes
@@ -27,6 +28,7 @@ _ANNOTATIONS = re.compile(
 _BOX = msgspec.json.Decoder(tuple[float, float, float, float], strict=False)
 _LEAST_SCORE = KINDS["detection"].threshold  # a model's fainter guesses are no labels
 _NO_OUTLINE = (b"", b"[]", b"null")
+NO_BACKGROUND = {"uncovered_pixels": "ignore"}  # in `info`, where every class has regions, the first too
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -61,6 +63,7 @@ class _Document(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Annotation]
     categories: list[_Category]
+    info: Any = None
 
 
 class Coco(Layout):
@@ -121,7 +124,7 @@ class Coco(Layout):
     def classes(self, annotations: Sequence[Annotation]) -> ClassList:
         if not self._names:  # the list names mask files, and the smallest document will do for the classes
             self._name_classes(_parse(file := min(self._documents.values(), key=lambda file: file.size)), file)
-        return ClassList(self._names, {}, {})
+        return ClassList(self._names, {value: value for value in (*range(len(self._names)), IGNORE)}, {})
 
     def _read_split(self, split: str) -> dict[str, Annotation]:
         file = self._documents[split]
@@ -173,7 +176,7 @@ class Coco(Layout):
         shapes = [(class_ids[a.category_id], bool(a.iscrowd), bytes(a.segmentation)) for a in own]
         if any(text in _NO_OUTLINE for *_, text in shapes):
             raise ValueError("an object has a box and no segmentation (for boxes, pass --task detection)")
-        return Instances(file, (image.width, image.height), shapes)
+        return Instances(file, (image.width, image.height), shapes, self._ground)
 
     @cached_property
     def _pngs(self) -> Finder:
@@ -184,7 +187,9 @@ class Coco(Layout):
         categories = sorted(document.categories, key=lambda category: category.id)
         names = [category.name for category in categories]
         self._is_panoptic = any(annotation.segments_info is not None for annotation in document.annotations[:1])
-        first = 0 if self._is_panoptic or [name.strip("_").lower() for name in names[:1]] == ["background"] else 1
+        is_marked = isinstance(document.info, dict) and NO_BACKGROUND.items() <= document.info.items()
+        self._ground = IGNORE if self._is_panoptic or is_marked else 0
+        first = int(self._ground != IGNORE and [name.strip("_").lower() for name in names[:1]] != ["background"])
         self._names = ["background"] * first + names
         if len(self._names) > MAX_CLASSES:
             raise UserError(f"{file} has {len(names)} categories, and a mask holds {MAX_CLASSES} classes. Merge some.")

@@ -15,11 +15,12 @@ from .archives import File
 
 
 class Instances(NamedTuple):
-    """Painted on background: crowds first, then from the largest to the smallest, so that small things stay visible."""
+    """Painted on the ground: crowds first, then from the largest to the smallest, so that small things stay visible."""
 
     file: File
     size: tuple[int, int]
     shapes: list[tuple[int, bool, bytes]]  # class, whether it is a crowd, and the segmentation as JSON
+    ground: int  # where no shape lies: the background's class, or IGNORE
 
     @property
     def identity(self) -> object:
@@ -29,7 +30,7 @@ class Instances(NamedTuple):
         name = f"The annotation in {self.file}"
         if sorted(self.size) != sorted((header.width, header.height)):
             require_size(self.size, name, header, image_name)
-        canvas = np.zeros(self.size, np.uint8).T  # column-major, as pycocotools decodes
+        canvas = np.full(self.size, self.ground, np.uint8).T  # column-major, as pycocotools decodes
         try:
             shapes = [(crowd, self._encoded(msgspec.json.decode(text)), value) for value, crowd, text in self.shapes]
             for _, shape, value in sorted(shapes, key=lambda shape: (not shape[0], -int(rle.area(shape[1])))):

@@ -38,11 +38,11 @@ def blocks(page, language):
 
 def commands(*pages):
     lines = (line for page in pages for block in blocks(page, "sh") for line in block.splitlines())
-    return [line for line in lines if line.startswith(("labelmill", "ls "))]
+    return [line for line in lines if line.startswith(("labelmill", "(cd "))]
 
 
 def run(line):
-    if line.startswith("ls "):
+    if line.startswith("(cd "):
         subprocess.run(line, shell=True, check=True)
         return
     smaller = {"dinov2-base": "tiny-untrained", "resnet50": "unet --set crop=32", "1000,4000,16000": "1,2,3 --seeds 1"}
@@ -83,6 +83,8 @@ def test_the_manual_and_the_python_examples_run(own_folders):
 
 
 def test_the_quick_start_runs_and_adds_the_corrected_drafts(own_folders):
+    (own_folders / "unlabeled-photos/day 2").mkdir()
+    shutil.move(min(own_folders.glob("unlabeled-photos/*.*")), "unlabeled-photos/day 2")
     for line in commands("docs/quickstart.md"):
         run(line)
     assert [jobs.inspect(name)["images"] for name in ("data/labeled", "labels-2")] == [6, 3]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from labelmill import jobs
 from labelmill.jobs import UserError
 from labelmill.storage import exports, pictures
+from labelmill.storage.dataset import Dataset
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 
@@ -95,6 +96,22 @@ def test_pycocotools_reads_the_same_masks(labels, tmp_path):
         assert sum(region["area"] for region in regions) == image["width"] * image["height"]
     with pytest.raises(UserError, match="never overwritten"):
         jobs.export(labels, tmp_path / "labels.json", format="coco", threshold=0.9)
+
+
+@pytest.mark.parametrize("first", ["background", "road"])
+def test_a_coco_export_packs_to_the_same_classes_and_ignored_pixels(first, tmp_path):
+    masks = {"a.png": [[0, 1, 2, 255]], "b.png": [[255, 255, 0, 0]], "c.png": [[255] * 4]}
+    for number, (name, mask) in enumerate(masks.items()):
+        put(tmp_path / "images" / name, np.full((1, 4, 3), number, np.uint8))
+        put(tmp_path / "masks" / name, np.uint8(mask))
+    put(tmp_path / "classes.txt", f"{first}\ncar\nsky")
+    classes = tmp_path / "classes.txt"
+    jobs.pack(tmp_path / "images", tmp_path / "set", masks=tmp_path / "masks", classes=classes, ignore=255)
+    jobs.export(tmp_path / "set", tmp_path / "set.json", format="coco")
+    for again, named in ((tmp_path / "again", None), (tmp_path / "named", classes)):
+        jobs.pack(tmp_path / "images", again, masks=tmp_path / "set.json", classes=named)
+        assert {name: mask.tolist() for name, mask in stored_planes(again).items()} == masks
+        assert Dataset.open(again).manifest.classes == [first, "car", "sky"]
 
 
 def test_a_coco_export_keeps_its_work_when_the_last_write_fails(labels, tmp_path, monkeypatch):
