@@ -23,7 +23,6 @@ from .location import Location
 from .masks import PALETTE, values_in
 from .readings import Reading, mask_of
 from .sources.cityscapes import LABEL_IDS
-from .sources.coco import NO_BACKGROUND
 from .sources.tree import safe_name
 from .targets import IGNORE, Box
 
@@ -73,7 +72,7 @@ def _coco_document(dataset: Dataset, markers: list[Location]) -> Iterator[bytes]
     """Image and annotation ids count from 1, and so do the categories of boxes, where tools keep 0 for background."""
     manifest = dataset.manifest
     info = {"description": "Model-labelled with Labelmill" if manifest.model else "Exported by Labelmill"}
-    info |= NO_BACKGROUND if manifest.kind.has_masks else {}
+    info |= {"ignore_uncovered": True} if manifest.kind.has_masks else {}  # COCO has no value for ignore
     categories = [{"id": n, "name": name} for n, name in enumerate(manifest.classes, int(not manifest.kind.has_masks))]
     yield f'{{"info":{json.dumps(info)},"categories":{json.dumps(categories)},"images":['.encode()
     rows = (row for table in dataset.tables(["name", "width", "height"]) for row in table.to_pylist())

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
 
 import msgspec
 
@@ -28,7 +27,6 @@ _ANNOTATIONS = re.compile(
 _BOX = msgspec.json.Decoder(tuple[float, float, float, float], strict=False)
 _LEAST_SCORE = KINDS["detection"].threshold  # a model's fainter guesses are no labels
 _NO_OUTLINE = (b"", b"[]", b"null")
-NO_BACKGROUND = {"uncovered_pixels": "ignore"}  # in `info`, where every class has regions, the first too
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -59,11 +57,15 @@ class _Category(msgspec.Struct):
     name: str
 
 
+class _Info(msgspec.Struct):
+    ignore_uncovered: bool = False  # our exports', in which the first class has regions like any other
+
+
 class _Document(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Annotation]
     categories: list[_Category]
-    info: Any = None
+    info: _Info | list | str | None = None
 
 
 class Coco(Layout):
@@ -187,7 +189,7 @@ class Coco(Layout):
         categories = sorted(document.categories, key=lambda category: category.id)
         names = [category.name for category in categories]
         self._is_panoptic = any(annotation.segments_info is not None for annotation in document.annotations[:1])
-        is_marked = isinstance(document.info, dict) and NO_BACKGROUND.items() <= document.info.items()
+        is_marked = isinstance(document.info, _Info) and document.info.ignore_uncovered
         self._ground = IGNORE if self._is_panoptic or is_marked else 0
         first = int(self._ground != IGNORE and [name.strip("_").lower() for name in names[:1]] != ["background"])
         self._names = ["background"] * first + names
