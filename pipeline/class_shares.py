@@ -12,6 +12,7 @@ ROWS_PER_RUN = 100
 FREE_DRIFT = 2.0  # the factor by which a class's share may move before that is drift
 LEAST_SHARE = 0.002  # below which a share is mostly chance
 LEAST_EXPECTED = 10  # pseudo-labels of a class, for their absence to mean something
+LEAST_CROPS = 5  # for each class, since pixels come by the image and most images show few classes
 VANISHED = 0.05  # of its labelled share
 
 
@@ -33,6 +34,7 @@ class ClassShares:
         if step % max(1, config.steps // ROWS_PER_RUN) == 0:
             self._close(step)
         stretch = min(max(config.steps // 10, 100), config.steps - config.burn_in)
+        stretch = max(stretch, LEAST_CROPS * len(self._classes) // config.batch)
         if (config.steps - step) % stretch == 0 and step - config.burn_in >= stretch:
             self._check(step)
 

@@ -117,6 +117,10 @@ def test_class_shares_are_recorded_for_each_pool_and_a_vanished_class_is_named(r
     assert rows[1]["pseudo_percent"] < 1 < 10 < rows[1]["labeled_percent"]
     assert "almost no pseudo-label is of box" in capsys.readouterr().err
 
+    rows = jobs.train(**options | {"steps": 2}, unlabeled=tmp_path / "ground", out=tmp_path / "too-short")["classes"]
+    assert rows[1]["pseudo_percent"] < 1
+    assert "almost no pseudo-label" not in capsys.readouterr().err
+
 
 def test_a_selection_is_a_data_set_that_copies_nothing(labels, sets, tmp_path):
     result = jobs.select(labels, tmp_path / "best", count=5, keep_leaks=True)
