@@ -191,7 +191,7 @@ class Coco(Layout):
         self._is_panoptic = any(annotation.segments_info is not None for annotation in document.annotations[:1])
         is_marked = isinstance(document.info, _Info) and document.info.ignore_uncovered
         self._ground = IGNORE if self._is_panoptic or is_marked else 0
-        first = int(self._ground != IGNORE and [name.strip("_").lower() for name in names[:1]] != ["background"])
+        first = 0 if self._ground == IGNORE or (names and KINDS["segmentation"].has_background(names)) else 1
         self._names = ["background"] * first + names
         if len(self._names) > MAX_CLASSES:
             raise UserError(f"{file} has {len(names)} categories, and a mask holds {MAX_CLASSES} classes. Merge some.")
